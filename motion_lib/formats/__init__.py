@@ -1,0 +1,1 @@
+"""One module per clip format. Each has `read(path, options) -> Clip` and raises `InputError` without the path."""

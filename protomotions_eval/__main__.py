@@ -1,0 +1,3 @@
+from protomotions_eval.cli import main
+
+raise SystemExit(main())

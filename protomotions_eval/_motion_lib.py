@@ -1,0 +1,7 @@
+"""The public names that live in `motion_lib`: the lazy export list can only point inside this package."""
+
+from motion_lib.clip import Clip
+from motion_lib.errors import InputError
+from motion_lib.library import MotionLib
+
+__all__ = ["Clip", "InputError", "MotionLib"]

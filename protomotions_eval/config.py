@@ -1,0 +1,69 @@
+"""The base of every config: validated, read from YAML, open to overrides and closed to unknown keys."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from motion_lib.errors import InputError
+
+_MAX_YAML_BYTES = 2**20
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def load(cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
+        """The file's settings with the overrides on top. A dotted key, such as `room.contacts`, reaches inside."""
+        settings = {} if file is None else _read_yaml(Path(file))
+        for key, value in (overrides or {}).items():
+            settings = _with_override(settings, key.split("."), value)
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise InputError(("" if file is None else f"{file}: ") + explain(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, settings: Any) -> Any:
+        for key in settings if isinstance(settings, dict) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                fix = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {key!r}; {fix}")
+        return settings
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's report on one line."""
+    problems = [(".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")) for item in error.errors()]
+    return "; ".join(f"{key}: {problem}" if key else problem for key, problem in problems)
+
+
+def parse_yaml(text: str | bytes, origin: str | Path) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise InputError(f"{file}: no such file; check the path")
+    if file.stat().st_size > _MAX_YAML_BYTES:
+        raise InputError(f"{file}: a config may hold {_MAX_YAML_BYTES >> 20} MiB; put long lists of clips in a .txt")
+    settings = parse_yaml(file.read_bytes(), file)
+    if not isinstance(settings, dict | None):
+        raise InputError(f"{file}: expected lines of the form `key: value`")
+    return settings or {}
+
+
+def _with_override(settings: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    section = settings if isinstance(settings, dict) else {}
+    return section | {keys[0]: _with_override(section.get(keys[0]), keys[1:], value)}

@@ -1,0 +1,128 @@
+"""The built-in observation terms. Each function gives element `i` of its term for one env."""
+
+from typing import Any, NamedTuple
+
+import warp as wp
+
+from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
+from protomotions_eval.env.geometry import gravity_in, position, read_vec3, rotation, to_local
+from protomotions_eval.env.kinematics import Tree, body_velocity
+from protomotions_eval.env.state import StateArrays
+
+wp.set_module_options({"enable_backward": False})
+
+
+@wp.struct
+class Layout:
+    """How the policy sees the robot. Arrays are [joints], in the policy's order."""
+
+    tree: Tree
+    robot_joints: wp.array[int]
+    default_pos: wp.array[float]
+    anchor: int
+    imu_offset: wp.vec3  # In the root's frame.
+
+
+@wp.func
+def joint_pos(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return state.qpos[env, ROOT_QPOS + layout.robot_joints[i]] - layout.default_pos[i]
+
+
+@wp.func
+def joint_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return state.qvel[env, ROOT_QVEL + layout.robot_joints[i]]
+
+
+@wp.func
+def actions(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return state.action[env, i]
+
+
+@wp.func
+def base_lin_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    """A velocimeter at the IMU, which is not the root's origin."""
+    at_origin = to_local(state.body_pose[env, 0], read_vec3(state.qvel, env, 0))
+    return (at_origin + wp.cross(read_vec3(state.qvel, env, 3), layout.imu_offset))[i]
+
+
+@wp.func
+def base_ang_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return state.qvel[env, 3 + i]
+
+
+@wp.func
+def projected_gravity(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return gravity_in(state.body_pose[env, 0])[i]
+
+
+@wp.func
+def ref_joint_pos(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return state.ref_qpos[env, ROOT_QPOS + layout.robot_joints[i]]
+
+
+@wp.func
+def command(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    """The reference's joint angles, then its joint speeds."""
+    joints = layout.robot_joints.shape[0]
+    if i < joints:
+        return ref_joint_pos(state, layout, env, i)
+    return state.ref_qvel[env, ROOT_QVEL + layout.robot_joints[i - joints]]
+
+
+@wp.func
+def motion_anchor_pos_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    anchor = state.body_pose[env, layout.anchor]
+    return to_local(anchor, position(state.ref_body_pose[env, layout.anchor]) - position(anchor))[i]
+
+
+@wp.func
+def motion_anchor_ori_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    """The first two columns, row by row, of the reference anchor's rotation in the robot's anchor frame."""
+    to_anchor = wp.quat_inverse(rotation(state.body_pose[env, layout.anchor]))
+    return wp.quat_to_matrix(to_anchor * rotation(state.ref_body_pose[env, layout.anchor]))[i // 2, i % 2]
+
+
+@wp.func
+def ref_base_height(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return position(state.ref_body_pose[env, layout.anchor])[2]
+
+
+@wp.func
+def ref_base_lin_vel_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    linear, _angular = body_velocity(layout.tree, state.ref_body_pose, state.ref_qvel, env, layout.anchor)
+    return to_local(state.ref_body_pose[env, layout.anchor], linear)[i]
+
+
+@wp.func
+def ref_base_ang_vel_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    _linear, angular = body_velocity(layout.tree, state.ref_body_pose, state.ref_qvel, env, layout.anchor)
+    return to_local(state.ref_body_pose[env, layout.anchor], angular)[i]
+
+
+@wp.func
+def ref_gravity_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return gravity_in(state.ref_body_pose[env, layout.anchor])[i]
+
+
+class BuiltinTerm(NamedTuple):
+    function: Any
+    fixed_width: int = 0
+    width_per_joint: int = 0
+
+
+TERMS = {
+    "actions": BuiltinTerm(actions, width_per_joint=1),
+    "base_ang_vel": BuiltinTerm(base_ang_vel, 3),
+    "base_lin_vel": BuiltinTerm(base_lin_vel, 3),
+    "command": BuiltinTerm(command, width_per_joint=2),
+    "joint_pos": BuiltinTerm(joint_pos, width_per_joint=1),
+    "joint_vel": BuiltinTerm(joint_vel, width_per_joint=1),
+    "motion_anchor_ori_b": BuiltinTerm(motion_anchor_ori_b, 6),
+    "motion_anchor_pos_b": BuiltinTerm(motion_anchor_pos_b, 3),
+    "projected_gravity": BuiltinTerm(projected_gravity, 3),
+    "ref_base_ang_vel_b": BuiltinTerm(ref_base_ang_vel_b, 3),
+    "ref_base_height": BuiltinTerm(ref_base_height, 1),
+    "ref_base_lin_vel_b": BuiltinTerm(ref_base_lin_vel_b, 3),
+    "ref_gravity_b": BuiltinTerm(ref_gravity_b, 3),
+    "ref_joint_pos": BuiltinTerm(ref_joint_pos, width_per_joint=1),
+}

@@ -1,0 +1,209 @@
+"""The env that training, evaluation and benchmarks all step."""
+
+import copy
+from typing import Self
+
+import numpy as np
+import torch
+import warp as wp
+
+from motion_lib.errors import InputError
+from motion_lib.library import MotionLib
+from motion_lib.skeleton import ROOT_QPOS
+from protomotions_eval.env import kinematics, reference
+from protomotions_eval.env.geometry import height_gap, tilt_gap
+from protomotions_eval.env.motion_manager import MimicMotionManager
+from protomotions_eval.env.observations import Observer
+from protomotions_eval.env.state import StateArrays, TrackingState
+from protomotions_eval.env.terms import Layout
+from protomotions_eval.policies.contract import Contract, JointMap
+from protomotions_eval.robot.robot import Robot, g1
+from protomotions_eval.runtime.kernels import bind, floats, ints, pack
+from protomotions_eval.runtime.state import Rows, State, Stateful, nested
+from protomotions_eval.sim import MAX_ENVS, SimConfig, make_simulator
+from protomotions_eval.sim.simulator import Room, Simulator
+
+wp.set_module_options({"enable_backward": False})
+
+FALL_HEIGHT_ERROR = 0.25  # m
+FALL_TILT_ERROR = 0.8
+
+
+class TrackingEnv(Stateful):
+    """Robots that each follow a clip. Nothing resets by itself: the caller reads `done`, and calls `reset`.
+
+    `step` and `reset` work in place and never wait for the device, so a CUDA graph can hold them.
+
+    Attributes:
+        state: The robots and their references.
+        observation: [envs, width], the policy's input for that state.
+        done: bool [envs], set after a step where the robot fell, its clip ended or its world had a fault.
+    """
+
+    def __init__(
+        self,
+        motion_lib: MotionLib,
+        contract: Contract,
+        config: SimConfig | None = None,
+        *,
+        robot: Robot | None = None,
+        seed: int = 0,
+        max_envs: int = MAX_ENVS,
+    ) -> None:
+        self.motion_lib, self.contract, self.robot = motion_lib, contract, robot or g1()
+        self._joints = JointMap(contract, self.robot)
+        self._check_library()
+        model = self.robot.with_gains(self._joints.robot_stiffness, self._joints.robot_damping)
+        sim = make_simulator(model, self._substeps(), config or SimConfig(), max_envs)
+        self.device = sim.device
+        self.library = reference.upload(motion_lib, self.device)
+        self.tree = kinematics.make_tree(self.robot, self.device)
+        self._layout = pack(
+            Layout,
+            tree=self.tree,
+            robot_joints=ints(self._joints.robot_joints, self.device),
+            default_pos=floats(self._joints.default_pos, self.device),
+            anchor=self.robot.body_index(contract.anchor or self.robot.description.anchor),
+            imu_offset=wp.vec3(model.site(self.robot.description.imu_site).pos),
+        )
+        self._allocate(sim, MimicMotionManager(motion_lib, sim.num_envs, self.device, seed))
+
+    def resized(self, num_envs: int, room: Room) -> Self:
+        """Another batch of the same env. It shares the library and the sampling weights."""
+        other = copy.copy(self)
+        other._allocate(self.sim.resized(num_envs, room), self.motion_manager.resized(num_envs))
+        return other
+
+    def step(self, action: torch.Tensor) -> None:
+        """Holds `action` [envs, joints] for one control step, while every reference moves on by a frame."""
+        self.apply_action(action)
+        self.sim.step()
+        self.state.age.add_(1)
+        self.motion_manager.frames.add_(1)
+        self._selected.fill_(True)
+        self._look_up_reference()
+        self._refresh()
+
+    def apply_action(self, action: torch.Tensor) -> None:
+        """The first part of `step`: sets the servos' targets."""
+        self.state.previous_action.copy_(self.state.action)
+        self.state.action.copy_(action)
+        self._set_targets()
+
+    def reset(self, mask: torch.Tensor, lift: float = 0.0) -> None:
+        """Puts the envs where `mask` [envs] is set on the frame that the motion manager gives them, `lift` m up."""
+        self._selected.copy_(mask)
+        self._look_up_reference()
+        qpos = self.state.ref_qpos.clone()
+        qpos[:, 2] += lift
+        self.sim.reset(mask, qpos, self.state.ref_qvel)
+        self.state.action.masked_fill_(mask[:, None], 0)
+        self.state.previous_action.masked_fill_(mask[:, None], 0)
+        torch.where(mask[:, None], self.state.ref_joint_pos, self.state.target, out=self.state.target)
+        self.state.age.masked_fill_(mask, 0)
+        self._refresh()
+
+    def live_state(self) -> State:
+        own = {name: tensor for name, tensor in self.state._asdict().items() if name not in ("qpos", "qvel", "target")}
+        parts = nested(sim=self.sim, motion_manager=self.motion_manager)
+        return parts | own | {"observation": self.observation, "done": self.done}
+
+    def restore_state(self, saved: State, rows: Rows = slice(None)) -> None:
+        """A restore of all envs first clears the simulator's contact memory."""
+        if isinstance(rows, slice) and rows == slice(None):
+            self.sim.flush_contact_cache()
+        super().restore_state(saved, rows)
+
+    def _refresh(self) -> None:
+        self._pose_bodies()
+        self._check_done()
+        self.observer.update()
+
+    def _allocate(self, sim: Simulator, manager: MimicMotionManager) -> None:
+        self.sim, self.motion_manager = sim, manager
+        self.num_envs = envs = sim.num_envs
+        body_pose = torch.zeros(envs, len(self.robot.body_names), 7, device=self.device)
+        self.state = TrackingState(
+            qpos=sim.qpos,
+            qvel=sim.qvel,
+            body_pose=body_pose,
+            ref_qpos=torch.zeros_like(sim.qpos),
+            ref_qvel=torch.zeros_like(sim.qvel),
+            ref_body_pose=torch.zeros_like(body_pose),
+            action=torch.zeros_like(sim.targets),
+            previous_action=torch.zeros_like(sim.targets),
+            target=sim.targets,
+            age=torch.zeros_like(sim.faults),
+        )
+        self.arrays = pack(StateArrays, **self.state._asdict())
+        self.done = torch.zeros(envs, dtype=torch.bool, device=self.device)
+        self._selected = torch.ones_like(self.done)
+
+        cursor = (self.library, manager.motion_ids, manager.frames)
+        self._look_up_reference = bind(reference.look_up, envs, self.device, *cursor, self._selected, self.arrays)
+        self._pose_bodies = bind(
+            kinematics.pose_robot_and_reference, (2, envs), self.device, self.tree, self._selected, self.arrays
+        )
+        anchor = self.robot.body_index(self.robot.description.anchor)
+        self._check_done = bind(_check_done, envs, self.device, *cursor, anchor, self.arrays, sim.faults, self.done)
+        self._set_targets = bind(
+            _set_targets,
+            sim.targets.shape,
+            self.device,
+            self._layout,
+            floats(self._joints.action_scale, self.device),
+            self.contract.action_clip or np.inf,
+            self.contract.action_mode == "reference_residual",
+            self.arrays,
+        )
+        self.observer = Observer(self.contract.observations, self._layout, self.state, self._selected)
+        self.observation = self.observer.values
+
+        everyone = torch.ones_like(self.done)
+        manager.sample(everyone)
+        self.reset(everyone)
+
+    def _substeps(self) -> int:
+        physics_fps = 1 / self.robot.model.opt.timestep
+        substeps = physics_fps / self.contract.control_fps
+        if abs(substeps - round(substeps)) > 1e-6:
+            raise InputError(
+                f"the policy's {self.contract.control_fps:g} Hz must divide the physics' {physics_fps:g} Hz"
+            )
+        return round(substeps)
+
+    def _check_library(self) -> None:
+        library, joints = self.motion_lib, len(self.robot.joint_names)
+        if library.fps != self.contract.control_fps:
+            raise InputError(
+                f"the library is at {library.fps:g} Hz; build it at the policy's {self.contract.control_fps:g}"
+            )
+        if library.qpos.shape[1] != ROOT_QPOS + joints:
+            raise InputError(f"the clips have {library.qpos.shape[1] - ROOT_QPOS} joints; the robot has {joints}")
+
+
+@wp.kernel
+def _set_targets(layout: Layout, scale: wp.array[float], bound: float, residual: bool, state: StateArrays):
+    env, i = wp.tid()
+    joint = layout.robot_joints[i]
+    action = state.action[env, i]
+    if wp.isfinite(action):  # Anything else must reach the simulator, which flags it.
+        action = wp.clamp(action, -bound, bound)
+    origin = wp.where(residual, state.ref_qpos[env, ROOT_QPOS + joint], layout.default_pos[i])
+    state.target[env, joint] = origin + scale[i] * action
+
+
+@wp.kernel
+def _check_done(
+    library: reference.Library,
+    motion_ids: wp.array[int],
+    frames: wp.array[int],
+    anchor: int,
+    state: StateArrays,
+    faults: wp.array[int],
+    done: wp.array[bool],
+):
+    env = wp.tid()
+    pose, ref_pose = state.body_pose[env, anchor], state.ref_body_pose[env, anchor]
+    fell = height_gap(pose, ref_pose) > FALL_HEIGHT_ERROR or tilt_gap(pose, ref_pose) > FALL_TILT_ERROR
+    done[env] = fell or faults[env] != 0 or frames[env] >= library.steps[motion_ids[env]]

@@ -1,0 +1,66 @@
+"""The evaluator's settings."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from protomotions_eval.config import Config
+from protomotions_eval.evaluator.metrics import METRICS
+from protomotions_eval.evaluator.rules import Rule
+from protomotions_eval.policies.contract import StateFunction
+from protomotions_eval.results.result import VERDICT_COLUMNS
+
+
+def _split_at_commas(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+_CommaSeparated = BeforeValidator(_split_at_commas)
+
+
+class EvaluatorConfig(Config):
+    criteria: Annotated[tuple[Rule, ...], _CommaSeparated] = Field(
+        (Rule.model_validate("protomotions-g1"),), min_length=1
+    )
+    """The rules to judge in one pass. The first is primary: it decides `success` and which steps are averaged."""
+    extra_metrics: Annotated[tuple[str, ...], _CommaSeparated] = ()
+    """Built-in metrics that are off by default."""
+    custom_metrics: dict[Annotated[str, Field(pattern=r"^\w+$")], StateFunction] = Field(default_factory=dict)
+    """Name to a torch function from a `TrackingState` to [envs]. Rules can set limits on them."""
+    max_steps: int | None = Field(None, gt=0, lt=2**31)
+    """A cap on each episode's control steps, which results report as a cap. None: whole clips."""
+    stop_at_failure: bool = True
+    """False plays and averages on after a failure, as ProtoMotions does."""
+    repeats: int = Field(1, gt=0)
+    """Episodes of each clip. They differ only if the policy has per-episode noise."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    action_ema: float | None = Field(None, gt=0, le=1)
+    """The newest action's weight in a moving average that replaces the policy's output. None: no smoothing."""
+    start_lift: float = Field(0.0, ge=0, le=1)
+    """Metres above the reference at which episodes start. ProtoMotions uses 0.05."""
+    shrink: bool = True
+    """Whether the last episodes move to smaller batches. It changes the time taken and no result."""
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The metrics that are taken: built-in ones first, then the user's."""
+        requested = self._requested_metrics()
+        return [
+            *(name for name, metric in METRICS.items() if metric.default or name in requested),
+            *self.custom_metrics,
+        ]
+
+    def _requested_metrics(self) -> set[str]:
+        return {*self.extra_metrics, *(metric for rule in self.criteria for metric in rule.limits)}
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if unknown := sorted(self._requested_metrics() - {*METRICS, *self.custom_metrics}):
+            raise ValueError(
+                f"unknown metric {unknown[0]!r}; choose from {', '.join([*METRICS, *self.custom_metrics])}"
+            )
+        if taken := sorted(self.custom_metrics.keys() & {*METRICS, *VERDICT_COLUMNS}):
+            raise ValueError(f"the name {taken[0]!r} is taken; give your metric another")
+        if len({rule.name for rule in self.criteria}) < len(self.criteria):
+            raise ValueError("criteria names a rule twice; name each once")
+        return self

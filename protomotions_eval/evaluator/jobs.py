@@ -1,0 +1,158 @@
+"""The work of one evaluation, on the device: a queue of jobs and a row of accumulators for each.
+
+A job is one episode to score. Job `j` is repeat `j % repeats` of clip `j // repeats`.
+"""
+
+import numpy as np
+import torch
+import warp as wp
+
+from motion_lib.errors import InputError
+from protomotions_eval.env.tracking import TrackingEnv
+from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.evaluator.metrics import JERK_WINDOW, METRICS
+from protomotions_eval.evaluator.trail import jerk_window
+from protomotions_eval.results.result import NON_FINITE_REASON, Episodes, MetricColumn, Verdicts
+from protomotions_eval.runtime.kernels import floats, ints, pack
+
+MAX_JOBS = 10_000_000
+NO_JOB = -1
+# Entries of `JobArrays.failure`. Any other is the index of the limit that was passed.
+NOT_FAILED = -1
+FAILED_NON_FINITE = -2
+# Entries of `JobArrays.counters`.
+QUEUED, TAKEN, ENDED, SCORED_STEPS = range(4)
+
+
+@wp.struct
+class JobArrays:
+    # What to play and how to judge it.
+    repeats: int
+    seed: int
+    stop_at_failure: bool
+    clip_keys: wp.array[int]  # [clips], from each clip's content.
+    frame_limits: wp.array[int]  # [clips]
+    first_steps: wp.array[int]  # [metrics]
+    limit_rule: wp.array[int]  # [limits]
+    limit_metric: wp.array[int]
+    limit_value: wp.array[float]
+
+    queue: wp.array[int]
+    counters: wp.array[wp.int64]
+
+    # One row per job.
+    failure: wp.array2d[int]  # [jobs, rules]
+    survived: wp.array2d[int]  # [jobs, rules], steps before the rule failed.
+    averaged: wp.array[int]  # Steps that entered the accumulators.
+    overflow: wp.array[int]  # The simulator's overflow bits. A job that has any is void.
+    sums: wp.array2d[wp.float64]  # [jobs, metrics]
+    maxima: wp.array2d[float]
+    minima: wp.array2d[float]
+
+
+class JobTable:
+    """Holds a row for every job that the library could give, so its tensors can stay in a CUDA graph."""
+
+    def __init__(self, env: TrackingEnv, config: EvaluatorConfig) -> None:
+        self._config, self._motion_lib, self._device = config, env.motion_lib, env.device
+        device, names = env.device, config.metric_names
+        count = len(env.motion_lib) * config.repeats
+        if count > MAX_JOBS:
+            raise InputError(f"that is {count:,} episodes and the limit is {MAX_JOBS:,}; lower repeats")
+        first_steps = np.array([METRICS[name].first_step if name in METRICS else 1 for name in names])
+        self._first_steps = np.where(first_steps == JERK_WINDOW, jerk_window(env.contract.control_fps), first_steps)
+        limits = [(i, *limit) for i, rule in enumerate(config.criteria) for limit in rule.limits.items()]
+        limit_rule, self._limit_metrics, limit_value = zip(*limits, strict=True)
+
+        self.frame_limits = ints(env.motion_lib.steps, device)
+        self._queue = torch.zeros(count, dtype=torch.int32, device=device)
+        self.counters = torch.zeros(4, dtype=torch.int64, device=device)
+        per_rule, per_metric = (count, len(config.criteria)), (count, len(names))
+        blank_rows = {
+            "failure": (per_rule, NOT_FAILED, torch.int32),
+            "survived": (per_rule, 0, torch.int32),
+            "averaged": ((count,), 0, torch.int32),
+            "overflow": ((count,), 0, torch.int32),
+            "sums": (per_metric, 0.0, torch.float64),
+            "maxima": (per_metric, -np.inf, torch.float32),
+            "minima": (per_metric, np.inf, torch.float32),
+        }
+        self._blanks = {name: blank for name, (_, blank, _) in blank_rows.items()}
+        self._rows = {
+            name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, _, dtype) in blank_rows.items()
+        }
+        self.arrays = pack(
+            JobArrays,
+            repeats=config.repeats,
+            seed=config.seed,
+            stop_at_failure=config.stop_at_failure,
+            clip_keys=ints([int(clip.digest[:8], 16) >> 1 for clip in env.motion_lib.clips], device),
+            frame_limits=self.frame_limits,
+            first_steps=ints(self._first_steps, device),
+            limit_rule=ints(limit_rule, device),
+            limit_metric=ints([names.index(name) for name in self._limit_metrics], device),
+            limit_value=floats(limit_value, device),
+            queue=self._queue,
+            counters=self.counters,
+            **self._rows,
+        )
+
+    def jobs_of(self, motion_ids: np.ndarray) -> np.ndarray:
+        """Every repeat of these clips: each clip's first, in the given order, then each clip's second, and so on."""
+        return (motion_ids * self._config.repeats + np.arange(self._config.repeats)[:, None]).ravel()
+
+    def longest_first(self, jobs: np.ndarray) -> np.ndarray:
+        return jobs[np.argsort(-self.steps_of(jobs), kind="stable")]
+
+    def steps_of(self, jobs: np.ndarray) -> np.ndarray:
+        return self._motion_lib.steps[jobs // self._config.repeats]
+
+    def cap(self, max_steps: int | None) -> None:
+        self.max_steps = max_steps
+        self.frame_limits.copy_(ints(self._motion_lib.steps.clip(max=max_steps), self._device))
+
+    def enqueue(self, jobs: np.ndarray, taken: int) -> None:
+        """Clears these jobs' rows and queues them in order. The caller has placed the first `taken` in envs."""
+        queued = ints(jobs, self._device)
+        for name, rows in self._rows.items():
+            rows[queued] = self._blanks[name]
+        self._queue[: len(jobs)] = queued
+        self.counters.zero_()
+        self.counters[QUEUED], self.counters[TAKEN] = len(jobs), taken
+
+    def read(self, name: str, jobs: np.ndarray) -> np.ndarray:
+        return self._rows[name][ints(jobs, self._device)].cpu().numpy()
+
+    def episodes(self, jobs: np.ndarray) -> Episodes:
+        """The rows of these finished jobs, in name order."""
+        jobs = np.sort(jobs)
+        motion_ids, repeats = np.divmod(jobs, self._config.repeats)
+        rows = {name: self.read(name, jobs) for name in self._rows}
+        counts = np.maximum(rows["averaged"][:, None] - self._first_steps + 1, 0)
+        reasons = np.array([*self._limit_metrics, NON_FINITE_REASON, ""])  # Indexed by the codes, negative ones too.
+        clip_steps = self._motion_lib.steps[motion_ids]
+        episodes = Episodes(
+            clips=[self._motion_lib.clips[i] for i in motion_ids],
+            motion_ids=motion_ids,
+            repeats=repeats,
+            clip_steps=clip_steps,
+            frame_limits=clip_steps.clip(max=self.max_steps),
+            verdicts={
+                rule.name: Verdicts(reasons[rows["failure"][:, i]], rows["survived"][:, i])
+                for i, rule in enumerate(self._config.criteria)
+            },
+            metrics={
+                name: MetricColumn(
+                    METRICS[name].unit if name in METRICS else "",
+                    *(table[:, i] for table in (counts, rows["sums"], rows["maxima"], rows["minima"])),
+                )
+                for i, name in enumerate(self._config.metric_names)
+            },
+        )
+        # A world that is not finite never reaches the accumulators, so this is the metric's own doing.
+        for name, column in episodes.metrics.items():
+            if (broken := np.flatnonzero(~np.isfinite(column.sums))).size:
+                raise InputError(
+                    f"metric {name!r} is not finite on clip {episodes.clips[broken[0]].name}; fix its function"
+                )
+        return episodes

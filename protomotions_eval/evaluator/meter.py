@@ -1,0 +1,82 @@
+"""Takes every chosen metric on every env, once a step."""
+
+from typing import Any
+
+import mujoco
+import numpy as np
+import torch
+import warp as wp
+
+from protomotions_eval.env.observations import call_on_state
+from protomotions_eval.env.state import StateArrays
+from protomotions_eval.env.tracking import TrackingEnv
+from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.evaluator.metrics import METRICS, Subject
+from protomotions_eval.evaluator.trail import Trail
+from protomotions_eval.runtime.kernels import bind, floats, ints, pack
+
+wp.set_module_options({"enable_backward": False})
+
+_FUNCTIONS = [metric.function for metric in METRICS.values()]
+
+
+class Meter:
+    """`values` [envs, metrics] holds the latest step, in the order of `config.metric_names`."""
+
+    def __init__(self, env: TrackingEnv, config: EvaluatorConfig) -> None:
+        names = config.metric_names
+        self.trail = Trail(env)
+        self.values = torch.zeros(env.num_envs, len(names), device=env.device)
+        kinds = ints([list(METRICS).index(name) for name in names if name in METRICS], env.device)
+        subject = _subject(env, self.trail)
+        self._measure = bind(_measure, (len(kinds), env.num_envs), env.device, kinds, env.arrays, subject, self.values)
+        self.calls = [
+            call_on_state(f"metric {name!r}", function, env.state, self.values[:, names.index(name)])
+            for name, function in config.custom_metrics.items()
+        ]
+
+    def measure(self) -> None:
+        self.trail.extend()
+        self._measure()
+        for call in self.calls:
+            call()
+
+
+def _subject(env: TrackingEnv, trail: Trail) -> Any:
+    robot, model, described = env.robot, env.sim.model, env.robot.description
+    body_sets = {
+        "bodies": robot.body_names,
+        "links": robot.link_names,
+        "tracked": described.tracked_bodies,
+        "end_effectors": described.feet + described.hands,
+        "feet": described.feet,
+    }
+    servos = [model.actuator_gainprm[:, 0], -model.actuator_biasprm[:, 2], model.actuator_forcerange[:, 1]]
+    return pack(
+        Subject,
+        tree=env.tree,
+        trail=trail.arrays,
+        anchor=robot.body_index(described.anchor),
+        soles=floats([_sole_spheres(model, foot) for foot in described.feet], env.device),
+        servos=floats(np.stack(servos, axis=1), env.device),
+        **{field: ints(robot.body_indices(names), env.device) for field, names in body_sets.items()},
+    )
+
+
+def _sole_spheres(model: mujoco.MjModel, foot: str) -> list[list[float]]:
+    """The two end spheres of each of the foot's capsules."""
+    spheres = []
+    for geom in np.flatnonzero(model.geom_bodyid == model.body(foot).id):
+        radius, half_length, _ = model.geom_size[geom]
+        half_axis = np.empty(3)
+        mujoco.mju_rotVecQuat(half_axis, np.array([0, 0, half_length]), model.geom_quat[geom])
+        spheres += [[*(model.geom_pos[geom] + end * half_axis), radius] for end in (-1, 1)]
+    return spheres
+
+
+@wp.kernel
+def _measure(kinds: wp.array[int], state: StateArrays, subject: Subject, values: wp.array2d[float]):
+    column, env = wp.tid()
+    for candidate in range(wp.static(len(_FUNCTIONS))):
+        if kinds[column] == candidate:
+            values[env, column] = wp.static(_FUNCTIONS[candidate])(state, subject, env)

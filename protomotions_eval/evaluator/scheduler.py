@@ -1,0 +1,124 @@
+"""Drains a job queue: shrinks the batch as the jobs run out, and redoes in more room what overflowed."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from protomotions_eval.evaluator.jobs import ENDED, SCORED_STEPS, JobTable
+from protomotions_eval.evaluator.rollout import Rollout
+from protomotions_eval.runtime.kernels import ints
+from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
+
+
+class _Pace(NamedTuple):
+    steps_per_look: int
+    """Control steps between two reads of the queue, which make the host wait."""
+    shrink_to: float
+    """The size of each batch relative to the one before."""
+    smallest_batch: int
+
+
+# On a GPU each size costs a recording, and a step takes no less below 64 envs. A CPU pays for every env.
+_PACES = {"cuda": _Pace(16, 1 / 4, 64), "cpu": _Pace(1, 3 / 4, 1)}
+
+
+class Progress(NamedTuple):
+    """Steps are env-steps, counted from the start of the evaluation."""
+
+    episodes_ended: int
+    episodes: int
+    scored_steps: int
+    """Steps of envs that held a job."""
+    simulated_steps: int
+    """Those and the steps of background envs."""
+    planned_steps: int
+    """The scored steps if no episode stops early."""
+    rollout: Rollout
+    """The batch that is running."""
+
+
+class Scheduler:
+    """Keeps every batch that it builds, so that a later evaluation records no graph again.
+
+    Attributes:
+        first: The rollout over the agent's own env.
+        current: The rollout that is running, or that ran last.
+        redone: Episodes of the last `drain` that were started again in more room.
+    """
+
+    def __init__(self, first: Rollout, table: JobTable, shrink: bool) -> None:
+        self.first = self.current = first
+        self._table, self._shrink = table, shrink
+        self._pace = _PACES[first.env.device.type]
+        self._rollouts = {(first.env.num_envs, first.env.sim.room): first}
+        self.redone = self.scored_steps = self.simulated_steps = 0
+
+    @property
+    def repeatable(self) -> bool:
+        return all(rollout.repeatable for rollout in self._rollouts.values())
+
+    def drain(self, jobs: np.ndarray, env_ids: torch.Tensor, report: Callable[[Progress], None]) -> None:
+        """Plays all the jobs in order. The first of them start in `env_ids`, and only those envs take more."""
+        self.current = self.first
+        self.redone = self.scored_steps = self.simulated_steps = 0
+        planned_steps = int(self._table.steps_of(jobs).clip(max=self._table.max_steps).sum())
+        episodes = len(jobs)
+
+        def report_with_totals(unfinished: int) -> None:
+            steps = (self.scored_steps, self.simulated_steps, planned_steps)
+            report(Progress(episodes - unfinished, episodes, *steps, self.current))
+
+        while True:
+            self._play(jobs, env_ids[: len(jobs)], report_with_totals)
+            overflow = self._table.read("overflow", jobs)
+            jobs = jobs[overflow != 0]
+            if not len(jobs):
+                return
+            self.redone += len(jobs)
+            room = _larger(self.current.env.sim.room, np.bitwise_or.reduce(overflow))
+            self.current = self._rollout(self._size_for(len(jobs)), room)
+            env_ids = torch.arange(self.current.env.num_envs, device=env_ids.device)
+
+    def _play(self, jobs: np.ndarray, env_ids: torch.Tensor, report: Callable[[int], None]) -> None:
+        self._table.enqueue(jobs, taken=len(env_ids))
+        self.current.start(env_ids, ints(jobs[: len(env_ids)], env_ids.device))
+        scored_before, unfinished = self.scored_steps, len(jobs)
+        while unfinished:
+            for _ in range(self._pace.steps_per_look):
+                self.current.step()
+            counters = self._table.counters.tolist()
+            unfinished = len(jobs) - counters[ENDED]
+            self.scored_steps = scored_before + counters[SCORED_STEPS]
+            self.simulated_steps += self._pace.steps_per_look * self.current.env.num_envs
+            report(unfinished)
+            queue_is_empty = unfinished <= len(env_ids)
+            if unfinished and queue_is_empty and (size := self._size_for(unfinished)) < self.current.env.num_envs:
+                smaller = self._rollout(size, self.current.env.sim.room)
+                smaller.take_over(self.current)
+                self.current = smaller
+
+    def _size_for(self, jobs: int) -> int:
+        """The smallest batch of the ladder that holds this many jobs at once."""
+        size = self.first.env.num_envs
+        while self._shrink and (smaller := max(int(size * self._pace.shrink_to), self._pace.smallest_batch)) < size:
+            if smaller < jobs:
+                break
+            size = smaller
+        return size
+
+    def _rollout(self, num_envs: int, room: Room) -> Rollout:
+        if (num_envs, room) not in self._rollouts:
+            self._rollouts[num_envs, room] = self.first.resized(num_envs, room)
+        return self._rollouts[num_envs, room]
+
+
+def _larger(room: Room, overflow: int) -> Room:
+    """Contacts grow first and alone. A full pool voids innocent jobs, and these must keep their number of
+    constraint rows: past 512 rows MuJoCo Warp takes another GPU solver, which rounds differently."""
+    resource = "contacts" if overflow & CONTACT_OVERFLOW else "constraints"
+    try:
+        return Room.model_validate(dict(room) | {resource: 2 * getattr(room, resource)})
+    except ValueError:
+        raise RuntimeError(f"episodes overflow even {room}, which is as much room as a robot can need") from None

@@ -1,0 +1,22 @@
+"""From a file to a policy."""
+
+from pathlib import Path
+
+from motion_lib.errors import InputError
+from motion_lib.formats.onnx import load_model, metadata
+from protomotions_eval.policies.onnx_contract import contract_from_metadata
+from protomotions_eval.policies.onnx_module import OnnxModule
+from protomotions_eval.policies.policy import Policy
+
+
+def load_policy(path: str | Path) -> Policy:
+    """Opens an ONNX export whose metadata gives its contract. No code from the file is run."""
+    path = Path(path).expanduser()
+    try:
+        if not path.is_file():
+            raise InputError("no such file; check the path")
+        model = load_model(path)
+        contract = contract_from_metadata(metadata(model))
+        return Policy(OnnxModule(model), contract, source=path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,47 @@
+"""The one kind of policy that the evaluator runs."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from protomotions_eval.policies.contract import Contract
+
+
+class Policy(nn.Module):
+    """A torch module with its contract.
+
+    A plain module maps observations [envs, width] to actions [envs, joints].
+
+    A module with memory or per-episode noise keeps them in a context, one row per env, which the caller holds.
+    It has the integer attributes `context_size` and `noise_size`, and two methods:
+
+        initial_context(noise [envs, noise_size]) -> context [envs, context_size]
+        forward(observation, context) -> (action, next context)
+
+    The noise is standard normal and is drawn from the episode's key.
+    """
+
+    def __init__(self, module: nn.Module, contract: Contract, source: Path | None = None) -> None:
+        super().__init__()
+        self.module = module
+        self.contract = contract
+        self.source = source
+        self.context_size: int = getattr(module, "context_size", 0)
+        self.noise_size: int = getattr(module, "noise_size", 0)
+
+    def forward(self, observation: torch.Tensor, context: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.module(observation, context) if self.context_size else (self.module(observation), context)
+
+    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
+        return self.module.initial_context(noise)  # type: ignore[operator]
+
+    def digest(self) -> str:
+        """SHA-256 of the file that the policy came from or, without one, of its weights."""
+        if self.source is not None:
+            return hashlib.sha256(self.source.read_bytes()).hexdigest()
+        digest = hashlib.sha256()
+        for tensor in self.module.state_dict().values():
+            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()

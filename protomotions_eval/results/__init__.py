@@ -1,0 +1,1 @@
+"""What an evaluation found: in memory, on disk and on the screen."""

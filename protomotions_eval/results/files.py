@@ -1,0 +1,68 @@
+"""A result on disk."""
+
+import csv
+import io
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from motion_lib.errors import InputError
+from protomotions_eval.results.result import Result
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def prepare_folder(folder: Path) -> None:
+    """Finds out before a long run, not after it, whether its results can be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"{folder}: cannot write here ({error.strerror}); choose another folder") from None
+
+
+def save_result(result: Result, folder: str | Path) -> None:
+    """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`."""
+    folder = Path(folder)
+    prepare_folder(folder)
+    failed = "".join(f"{clip.source or clip.name}\n" for clip in result.failed_clips)
+    texts = {
+        "episodes.csv": _as_csv(result.episodes.columns()),
+        "failed_clips.txt": failed,
+        "summary.json": json.dumps(result.summary(), indent=2, allow_nan=False) + "\n",
+    }
+    write_atomically(folder, {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()})
+
+
+def write_atomically(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """No file is replaced until all are on disk, so a full disk or a kill while writing leaves the earlier ones."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
+        for name, content in contents.items():
+            with Path(staging, name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        for name in contents:
+            Path(staging, name).replace(folder / name)
+
+
+def _as_csv(columns: dict[str, np.ndarray]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+    return text.getvalue()
+
+
+def _cells(column: np.ndarray) -> list[str] | list[int]:
+    if column.dtype.kind == "f":
+        # Nine digits tell any two float32 apart.
+        return ["" if value != value else f"{value:.9g}" for value in column.tolist()]
+    if column.dtype.kind == "U":
+        # The apostrophe keeps a spreadsheet from running a clip's name as a formula.
+        return [f"'{text}" if text.startswith(_FORMULA_STARTS) else text for text in column.tolist()]
+    return column.astype(int).tolist()

@@ -1,0 +1,161 @@
+"""The episodes of one evaluation, and their summary."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from motion_lib.library import ClipInfo
+from protomotions_eval.results.statistics import wilson_interval
+
+FORMAT_VERSION = 1
+NON_FINITE_REASON = "non_finite"
+VERDICT_COLUMNS = ("clip", "repeat", "success", "failure", "steps", "steps_total", "capped", "progress")
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """One rule's judgement. Arrays are [episodes]."""
+
+    failure: np.ndarray
+    """The metric that passed its limit, `non_finite`, or the empty string for a success."""
+    steps: np.ndarray
+    """Steps before the rule failed."""
+
+    @property
+    def success(self) -> np.ndarray:
+        return self.failure == ""
+
+
+@dataclass(frozen=True)
+class MetricColumn:
+    """One metric's accumulators. Arrays are [episodes]."""
+
+    unit: str
+    counts: np.ndarray
+    sums: np.ndarray
+    maxima: np.ndarray
+    minima: np.ndarray
+
+    @property
+    def means(self) -> np.ndarray:
+        """NaN for an episode that ended before the metric had a value."""
+        return np.divide(self.sums, self.counts, out=np.full_like(self.sums, np.nan), where=self.counts > 0)
+
+    def summary(self, success: np.ndarray) -> dict[str, Any]:
+        counted = self.counts > 0
+        return {
+            "unit": self.unit,
+            "mean": _reduce(np.mean, self.means[counted]),
+            "max": _reduce(np.max, self.maxima[counted]),
+            "min": _reduce(np.min, self.minima[counted]),
+            "pooled": self._pooled(counted),
+            "pooled_success": self._pooled(counted & success),
+            "episodes": int(counted.sum()),
+        }
+
+    def _pooled(self, chosen: np.ndarray) -> float | None:
+        return float(self.sums[chosen].sum() / self.counts[chosen].sum()) if chosen.any() else None
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """One entry per episode, ordered by clip name and repeat."""
+
+    clips: list[ClipInfo]
+    motion_ids: np.ndarray
+    repeats: np.ndarray
+    clip_steps: np.ndarray
+    frame_limits: np.ndarray
+    """The steps that were asked for: the clip's, or the cap."""
+    verdicts: dict[str, Verdicts]
+    """By rule, the primary one first."""
+    metrics: dict[str, MetricColumn]
+
+    @property
+    def primary(self) -> Verdicts:
+        return next(iter(self.verdicts.values()))
+
+    @property
+    def capped(self) -> np.ndarray:
+        return self.frame_limits < self.clip_steps
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The table of `episodes.csv`. `pandas.DataFrame` takes it as it is."""
+        primary, names = self.primary, np.array([clip.name for clip in self.clips])
+        verdict = (primary.success, primary.failure, primary.steps, self.clip_steps, self.capped)
+        values = (names, self.repeats, *verdict, primary.steps / self.frame_limits)
+        columns = dict(zip(VERDICT_COLUMNS, values, strict=True))
+        columns |= {name: metric.means for name, metric in self.metrics.items()}
+        for rule, verdicts in list(self.verdicts.items())[1:]:
+            columns |= {f"{field}/{rule}": getattr(verdicts, field) for field in ("success", "failure", "steps")}
+        return columns | {"clip_sha256": np.array([clip.digest for clip in self.clips])}
+
+
+@dataclass(frozen=True)
+class Effort:
+    seconds: float
+    scored_steps: int
+    """Env-steps of envs that held a job."""
+    simulated_steps: int
+    """Those and the env-steps of background envs."""
+    episodes_redone: int
+    """Episodes that overflowed the simulator's buffers and were started again in larger ones."""
+
+
+@dataclass(frozen=True)
+class Result:
+    episodes: Episodes
+    effort: Effort
+    provenance: dict[str, Any]
+
+    @property
+    def success_rate(self) -> float:
+        """Under the primary rule."""
+        return float(self.episodes.primary.success.mean())
+
+    @property
+    def num_evaluated(self) -> int:
+        """The number of episodes."""
+        return len(self.episodes.clips)
+
+    @property
+    def failed_clips(self) -> list[ClipInfo]:
+        """The clips of which an episode failed the primary rule."""
+        return list(dict.fromkeys(self.episodes.clips[i] for i in np.flatnonzero(~self.episodes.primary.success)))
+
+    def summary(self) -> dict[str, Any]:
+        """The content of `summary.json`."""
+        episodes = self.episodes
+        num_clips = len(np.unique(episodes.motion_ids))
+        rules = {
+            name: {
+                "success_rate": float(verdicts.success.mean()),
+                # Repeats of a clip are not independent, so the clip is the unit.
+                "success_interval_95": wilson_interval(float(verdicts.success.mean()), num_clips),
+                "num_succeeded": int(verdicts.success.sum()),
+                "progress": float(np.mean(verdicts.steps / episodes.frame_limits)),
+                "failures": dict(Counter(verdicts.failure[~verdicts.success].tolist()).most_common()),
+            }
+            for name, verdicts in episodes.verdicts.items()
+        }
+        rule = next(iter(rules))
+        return {
+            "format_version": FORMAT_VERSION,
+            "rule": rule,
+            **rules[rule],
+            "num_evaluated": self.num_evaluated,
+            "num_clips": num_clips,
+            "max_steps": self.provenance["evaluator"]["max_steps"],
+            "num_capped": int(episodes.capped.sum()),
+            "rules": rules,
+            "metrics": {name: metric.summary(episodes.primary.success) for name, metric in episodes.metrics.items()},
+            "duplicates": {clip.name: list(clip.aliases) for clip in episodes.clips if clip.aliases},
+            "effort": asdict(self.effort),
+            "provenance": self.provenance,
+        }
+
+
+def _reduce(reduction: Any, values: np.ndarray) -> float | None:
+    return float(reduction(values)) if len(values) else None

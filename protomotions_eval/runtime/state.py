@@ -1,0 +1,29 @@
+"""The one way in which state is given up and taken back."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+State = dict[str, torch.Tensor]
+Rows = torch.Tensor | slice
+
+
+class Stateful(ABC):
+    """Something with a row of state per env. Snapshots and moves between batches are both a save and a restore."""
+
+    @abstractmethod
+    def live_state(self) -> State:
+        """The tensors themselves, each [envs, ...]. Together they decide everything that happens next."""
+
+    def save_state(self, rows: Rows = slice(None)) -> State:
+        return {name: tensor[rows].clone() for name, tensor in self.live_state().items()}
+
+    def restore_state(self, saved: State, rows: Rows = slice(None)) -> None:
+        """Copies in place, since bound kernels and CUDA graphs hold the tensors' addresses."""
+        for name, tensor in self.live_state().items():
+            tensor[rows] = saved[name].to(tensor.device)
+
+
+def nested(**parts: Stateful) -> State:
+    """The live state of several parts, under dotted names."""
+    return {f"{part}.{name}": tensor for part, owner in parts.items() for name, tensor in owner.live_state().items()}

@@ -1,0 +1,112 @@
+"""Scoring a policy outside a training loop."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PositiveFloat
+
+from motion_lib.clip import Clip
+from motion_lib.conventions import QuatOrder
+from motion_lib.errors import InputError
+from motion_lib.files import read_clips
+from motion_lib.formats.options import ReadOptions
+from motion_lib.library import MotionLib
+from protomotions_eval.config import Config
+from protomotions_eval.env.tracking import TrackingEnv
+from protomotions_eval.evaluator.base import FrozenAgent
+from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.evaluator.mimic import MimicEvaluator
+from protomotions_eval.policies.loading import load_policy
+from protomotions_eval.policies.policy import Policy
+from protomotions_eval.results.files import prepare_folder, save_result
+from protomotions_eval.results.result import Result
+from protomotions_eval.results.terminal import progress_bar
+from protomotions_eval.robot.robot import g1
+from protomotions_eval.sim import SimConfig
+
+Paths = str | Path | Iterable[str | Path]
+
+
+def _as_list(paths: Any) -> Any:
+    return [paths] if isinstance(paths, str | Path) else paths
+
+
+class MotionsConfig(Config):
+    motions: Annotated[tuple[Path, ...] | None, BeforeValidator(_as_list)] = None
+    """Files, folders, globs and .txt lists. None: the clip that is embedded in the policy."""
+    fps: PositiveFloat | None = None
+    """The frame rate of files that store none. It is never guessed."""
+    quat_order: QuatOrder | None = None
+    """The quaternion order of CSV files. None: proved from each file's motion, or asked for."""
+
+
+class ScoreConfig(EvaluatorConfig, SimConfig, MotionsConfig):
+    """Every key of `score`: the same in YAML, on the command line and in Python."""
+
+
+def load_motions(
+    motions: Paths, *, fps: float | None = None, quat_order: QuatOrder | None = None, control_fps: float = 50.0
+) -> MotionLib:
+    """The distinct clips in files, folders, globs and .txt lists, at the control rate."""
+    return MotionLib(read_clips(_as_list(motions), ReadOptions(g1(), control_fps, fps, quat_order)), control_fps)
+
+
+def score(
+    policy: str | Path | Policy,
+    motions: Paths | MotionLib | list[Clip] | None = None,
+    *,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Result:
+    """Scores a policy on each distinct clip.
+
+    Args:
+        policy: An ONNX export, or a `Policy`.
+        motions: Paths, a library, or a list of clips. None: the config's, or else the policy's embedded clip.
+        out: A folder for the result files.
+        config: A YAML file of `ScoreConfig` keys.
+        progress: Whether to show a progress bar on a terminal.
+        settings: `ScoreConfig` keys, which override the file's.
+    """
+    policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
+    if out is not None:
+        prepare_folder(Path(out))
+    with progress_bar(progress) as update:
+        evaluator = standalone_evaluator(policy, motion_lib, options)
+        evaluator.on_progress = update
+        result = evaluator.evaluate()
+    if out is not None:
+        save_result(result, out)
+    return result
+
+
+def standalone_evaluator(policy: Policy, motion_lib: MotionLib, config: ScoreConfig) -> MimicEvaluator:
+    """The evaluator of training, on an agent that does not learn and has no more envs than episodes."""
+    env = TrackingEnv(motion_lib, policy.contract, config, seed=config.seed, max_envs=len(motion_lib) * config.repeats)
+    return MimicEvaluator(FrozenAgent(policy, env), None, config)
+
+
+def open_inputs(
+    schema: type[ScoreConfig],
+    policy: str | Path | Policy,
+    motions: Any,
+    config: str | Path | None,
+    settings: dict[str, Any],
+) -> tuple[Policy, MotionLib, Any]:
+    """The policy, the library and the validated settings, from the arguments of `score`."""
+    in_memory = isinstance(motions, MotionLib) or (
+        isinstance(motions, list) and any(isinstance(it, Clip) for it in motions)
+    )
+    options = schema.load(config, settings if in_memory or motions is None else settings | {"motions": motions})
+    if not isinstance(policy, Policy):
+        policy = load_policy(policy)
+    control_fps = policy.contract.control_fps
+    if in_memory:
+        return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps), options
+    paths = options.motions if options.motions is not None else policy.source
+    if paths is None:
+        raise InputError("there are no clips to score; pass motions")
+    return policy, load_motions(paths, fps=options.fps, quat_order=options.quat_order, control_fps=control_fps), options
