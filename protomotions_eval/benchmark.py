@@ -1,6 +1,7 @@
 """How fast the evaluator runs, and how near that is to the physics alone."""
 
 import resource
+import statistics
 import sys
 import time
 from dataclasses import dataclass
@@ -20,15 +21,13 @@ from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.runtime.graph import CapturedStep, shared_stream
-from protomotions_eval.runtime.state import State
+from protomotions_eval.runtime.graph import CapturedStep
 from protomotions_eval.scoring import Paths, ScoreConfig, open_inputs
 from protomotions_eval.sim import batch_size
-from protomotions_eval.sim.simulator import Simulator
 
 _EPISODES_PER_ENV = 2
 _PHYSICS_SAMPLES = 20
-_PHYSICS_REPLAYS = 3
+_REPLAYS_PER_SAMPLE = 3
 
 
 class BenchConfig(ScoreConfig):
@@ -86,34 +85,19 @@ def cut_windows(motion_lib: MotionLib, count: int, steps: int | np.ndarray, seed
 
 
 def time_evaluator(evaluator: MimicEvaluator) -> Benchmark:
-    """Evaluates twice. The first run compiles and records, and gives the states on which the physics is timed."""
+    """Evaluates twice and times the second run. The first compiles kernels and records graphs."""
     env = evaluator.env
-    samples: list[State] = []
-    peak_memory, sampled_at = 0, 0
-
-    def is_full(now: Progress) -> bool:
-        return now.scored_steps == now.simulated_steps and now.rollout.env is env
-
-    def sample(now: Progress) -> None:
-        nonlocal peak_memory, sampled_at
-        peak_memory = max(peak_memory, _memory_in_use(env.device))
-        if is_full(now) and now.scored_steps >= sampled_at + now.planned_steps / _PHYSICS_SAMPLES:
-            samples.append(_next_physics_input(evaluator))
-            sampled_at = now.scored_steps
-
-    evaluator.on_progress = sample
-    evaluator.evaluate()
-
-    marks: list[tuple[float, int]] = []
-    evaluator.on_progress = lambda now: marks.append((time.perf_counter(), now.scored_steps)) if is_full(now) else None
-    started = time.perf_counter()
-    effort = evaluator.evaluate().effort
-    seconds = time.perf_counter() - started
-    if len(marks) < 2 or not samples:
+    advance = CapturedStep(env.sim.advance, env.device)
+    for _ in range(2):
+        evaluator.on_progress = watch = _Stopwatch(evaluator, advance)
+        effort = evaluator.evaluate().effort
+        seconds = watch.now()
+    if len(watch.marks) < 2 or not watch.physics_seconds:
         raise InputError("the episodes end too soon to time a full batch; use a policy that tracks these clips")
 
-    rate = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
-    step_seconds, physics_seconds = env.num_envs / rate, _time_physics(env.sim, samples)
+    (start, steps_at_start), (end, steps_at_end) = watch.marks[0], watch.marks[-1]
+    rate = (steps_at_end - steps_at_start) / (end - start)
+    step_seconds, physics_seconds = env.num_envs / rate, statistics.mean(watch.physics_seconds)
     return Benchmark(
         engine=env.sim.name,
         device=device_name(env.device),
@@ -125,34 +109,51 @@ def time_evaluator(evaluator: MimicEvaluator) -> Benchmark:
         evaluation_seconds=seconds,
         evaluation_env_steps_per_second=effort.scored_steps / seconds,
         useful_share=effort.scored_steps / effort.simulated_steps,
-        peak_memory_gb=peak_memory / 1e9,
+        peak_memory_gb=watch.peak_memory / 1e9,
     )
 
 
-def _next_physics_input(evaluator: MimicEvaluator) -> State:
-    """The simulator's state with the targets that the policy is about to set."""
-    env, agent = evaluator.env, evaluator.agent
-    saved = env.save_state()
-    env.apply_action(agent.policy(env.observation, agent.policy_context.values)[0])
-    state = env.sim.save_state()
-    env.restore_state(saved)
-    return state
+class _Stopwatch:
+    """A progress callback. Now and then it stops the evaluator's clock and times the coming step's physics alone,
+    so that both figures see the same states and the same load on the machine."""
 
+    def __init__(self, evaluator: MimicEvaluator, advance: CapturedStep) -> None:
+        self._evaluator, self._advance = evaluator, advance
+        self._origin = time.perf_counter()
+        self._next_sample = 0.0
+        self.marks: list[tuple[float, int]] = []  # The time and the scored steps, while every env holds a job.
+        self.physics_seconds: list[float] = []
+        self.peak_memory = 0
 
-def _time_physics(sim: Simulator, samples: list[State]) -> float:
-    """Seconds per control step. Each includes five small copies, which restore its sample."""
-    advance = CapturedStep(sim.advance, sim.device)
+    def now(self) -> float:
+        return time.perf_counter() - self._origin
 
-    def replay() -> float:
+    def __call__(self, progress: Progress) -> None:
+        stopped = self.now()
+        env = self._evaluator.env
+        self.peak_memory = max(self.peak_memory, _memory_in_use(env.device))
+        if progress.scored_steps == progress.simulated_steps and progress.rollout.env is env:
+            self.marks.append((stopped, progress.scored_steps))
+            if progress.scored_steps >= self._next_sample:
+                self._next_sample += progress.planned_steps / _PHYSICS_SAMPLES
+                self.physics_seconds.append(self._time_physics())
+        self._origin += self.now() - stopped
+
+    def _time_physics(self) -> float:
+        env, agent = self._evaluator.env, self._evaluator.agent
+        saved = env.save_state()
+        env.apply_action(agent.policy(env.observation, agent.policy_context.values)[0])
+        start = env.sim.save_state()
+        env.sim.faults.cpu()  # Waits for the device.
         started = time.perf_counter()
-        for state in samples:
-            sim.restore_state(state)
-            advance()
-        sim.faults.cpu()  # Waits for the device.
-        return (time.perf_counter() - started) / len(samples)
-
-    with shared_stream(sim.device):
-        return min(replay() for _ in range(_PHYSICS_REPLAYS))
+        for _ in range(_REPLAYS_PER_SAMPLE):
+            env.sim.restore_state(start)
+            self._advance()
+        env.sim.faults.cpu()
+        seconds = (time.perf_counter() - started) / _REPLAYS_PER_SAMPLE
+        env.restore_state(saved)
+        env.sim.faults.cpu()
+        return seconds
 
 
 def _memory_in_use(device: torch.device) -> int:

@@ -42,7 +42,7 @@ def make_tree(robot: Robot, device: torch.device) -> Any:
 
 
 @wp.func
-def _pose_bodies(tree: Tree, qpos: wp.array2d[float], poses: wp.array2d[wp.transform], env: int):
+def _pose_bodies(tree: Tree, qpos: wp.array2d[float], poses: wp.array2d[wp.transform], env: int) -> None:
     poses[env, 0] = wp.transform(read_vec3(qpos, env, 0), root_quat(qpos, env))
     for body in range(1, poses.shape[1]):
         pose = poses[env, tree.parent[body]] * tree.offset[body]
@@ -53,7 +53,7 @@ def _pose_bodies(tree: Tree, qpos: wp.array2d[float], poses: wp.array2d[wp.trans
 
 
 @wp.kernel
-def pose_robot_and_reference(tree: Tree, selected: wp.array[bool], state: StateArrays):
+def pose_robot_and_reference(tree: Tree, selected: wp.array[bool], state: StateArrays) -> None:
     side, env = wp.tid()
     if selected[env]:
         qpos = wp.where(side == 0, state.qpos, state.ref_qpos)
@@ -61,7 +61,9 @@ def pose_robot_and_reference(tree: Tree, selected: wp.array[bool], state: StateA
 
 
 @wp.func
-def body_velocity(tree: Tree, poses: wp.array2d[wp.transform], qvel: wp.array2d[float], env: int, body: int):
+def body_velocity(
+    tree: Tree, poses: wp.array2d[wp.transform], qvel: wp.array2d[float], env: int, body: int
+) -> tuple[wp.vec3, wp.vec3]:
     """Linear velocity of the body's origin and angular velocity, both in the world frame."""
     origin = position(poses[env, body])
     angular = wp.transform_vector(poses[env, 0], read_vec3(qvel, env, 3))

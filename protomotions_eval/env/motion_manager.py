@@ -88,7 +88,7 @@ def _sample(
     motion_ids: wp.array[int],
     frames: wp.array[int],
     episode_keys: wp.array[int],
-):
+) -> None:
     env = wp.tid()
     if not sampling[env]:
         return

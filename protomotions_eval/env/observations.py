@@ -106,7 +106,7 @@ def _observe(
     custom: wp.array2d[float],
     selected: wp.array[bool],
     observation: wp.array2d[float],
-):
+) -> None:
     env, feature = wp.tid()
     if not selected[env]:
         return

@@ -41,7 +41,7 @@ def upload(motion_lib: MotionLib, device: torch.device) -> Any:
 @wp.kernel
 def look_up(
     library: Library, motion_ids: wp.array[int], frames: wp.array[int], selected: wp.array[bool], state: StateArrays
-):
+) -> None:
     """Writes `ref_qpos` and `ref_qvel`. Past its end a clip holds its last frame."""
     env = wp.tid()
     if not selected[env]:

@@ -183,7 +183,7 @@ class TrackingEnv(Stateful):
 
 
 @wp.kernel
-def _set_targets(layout: Layout, scale: wp.array[float], bound: float, residual: bool, state: StateArrays):
+def _set_targets(layout: Layout, scale: wp.array[float], bound: float, residual: bool, state: StateArrays) -> None:
     env, i = wp.tid()
     joint = layout.robot_joints[i]
     action = state.action[env, i]
@@ -202,7 +202,7 @@ def _check_done(
     state: StateArrays,
     faults: wp.array[int],
     done: wp.array[bool],
-):
+) -> None:
     env = wp.tid()
     pose, ref_pose = state.body_pose[env, anchor], state.ref_body_pose[env, anchor]
     fell = height_gap(pose, ref_pose) > FALL_HEIGHT_ERROR or tilt_gap(pose, ref_pose) > FALL_TILT_ERROR

@@ -75,7 +75,7 @@ def _sole_spheres(model: mujoco.MjModel, foot: str) -> list[list[float]]:
 
 
 @wp.kernel
-def _measure(kinds: wp.array[int], state: StateArrays, subject: Subject, values: wp.array2d[float]):
+def _measure(kinds: wp.array[int], state: StateArrays, subject: Subject, values: wp.array2d[float]) -> None:
     column, env = wp.tid()
     for candidate in range(wp.static(len(_FUNCTIONS))):
         if kinds[column] == candidate:

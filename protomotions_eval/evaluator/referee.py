@@ -50,7 +50,7 @@ def _apply_rules(table: JobArrays, job: int, step: int, values: wp.array[float])
 
 
 @wp.func
-def _accumulate(table: JobArrays, job: int, step: int, values: wp.array[float], counts: bool):
+def _accumulate(table: JobArrays, job: int, step: int, values: wp.array[float], counts: bool) -> None:
     if counts:
         table.averaged[job] = step
     for metric in range(values.shape[0]):
@@ -63,7 +63,7 @@ def _accumulate(table: JobArrays, job: int, step: int, values: wp.array[float], 
 
 
 @wp.kernel
-def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]):
+def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]) -> None:
     """Scores the step just taken and marks the envs that start anew. One that ends a job takes the next."""
     env = wp.tid()
     job, step, faults = slots.jobs[env], slots.age[env], slots.faults[env]
@@ -95,7 +95,7 @@ def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]):
 
 
 @wp.kernel
-def cue(table: JobArrays, slots: Slots):
+def cue(table: JobArrays, slots: Slots) -> None:
     """Points each restarting env that has a job at its clip's first frame, in place of a training episode."""
     env = wp.tid()
     job = slots.jobs[env]

@@ -68,7 +68,7 @@ def _push_and_sum(ring: wp.array3d[float], env: int, body: int, age: int, value:
 
 
 @wp.kernel
-def _extend(state: StateArrays, trail: TrailArrays):
+def _extend(state: StateArrays, trail: TrailArrays) -> None:
     env, body = wp.tid()
     pos = position(state.body_pose[env, body])
     error = pos - position(state.ref_body_pose[env, body])

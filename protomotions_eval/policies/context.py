@@ -36,7 +36,7 @@ class PolicyContext(Stateful):
 
 
 @wp.kernel
-def _draw_noise(episode_keys: wp.array[int], noise: wp.array2d[float]):
+def _draw_noise(episode_keys: wp.array[int], noise: wp.array2d[float]) -> None:
     env = wp.tid()
     rng = wp.rand_init(episode_keys[env])
     for i in range(noise.shape[1]):

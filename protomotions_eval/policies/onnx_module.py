@@ -22,6 +22,10 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> torch.Tensor:
+    is_linear_layer = (alpha, beta, transA, transB) == (1, 1, 0, 1) and c is not None and c.ndim == 1
+    if is_linear_layer and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # On AMD processors oneDNN takes two thirds of the time of torch's default, MKL.
+        return functional.linear(a.to_mkldnn(), b, c).to_dense()
     a, b = a.T if transA else a, b.T if transB else b
     return alpha * (a @ b) if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
 

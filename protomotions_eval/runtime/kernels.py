@@ -1,6 +1,9 @@
 """Warp kernels over torch tensors."""
 
+import os
 from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +23,24 @@ def open_device(name: str | None) -> torch.device:
     # Warp's default is a banner and a line for each of some sixty modules.
     if wp.config.log_level == wp.LOG_INFO:
         wp.config.log_level = wp.LOG_WARNING
-    wp.init()
+    if device.type == "cuda":
+        wp.init()
+    else:
+        _start_warp_quietly()
     return device
+
+
+@cache
+def _start_warp_quietly() -> None:
+    """Without a GPU driver, Warp's native library writes a warning that no setting turns off straight to stderr."""
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            wp.init()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def bind(kernel: Any, dim: int | Sequence[int], device: torch.device, *arguments: Any) -> Callable[[], None]:

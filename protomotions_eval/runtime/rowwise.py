@@ -17,7 +17,7 @@ from motion_lib.errors import InputError
 from protomotions_eval.runtime.graph import outside_graph
 
 # Enough rows for an efficient matrix product, and few enough to pad a small batch cheaply.
-ROWS_PER_CALL = {"cpu": 32, "cuda": 2048}
+ROWS_PER_CALL = {"cpu": 64, "cuda": 2048}
 
 Tensors = Sequence[torch.Tensor]
 

@@ -125,7 +125,7 @@ def _is_sound(values: wp.array2d[float], env: int) -> bool:
 
 
 @wp.func
-def clear_row(values: wp.array2d[float], env: int):
+def clear_row(values: wp.array2d[float], env: int) -> None:
     for i in range(values.shape[1]):
         values[env, i] = 0.0
 
@@ -138,7 +138,7 @@ def _quarantine(
     targets: wp.array2d[float],
     warmstart: wp.array2d[float],
     faults: wp.array[int],
-):
+) -> None:
     env = wp.tid()
     if _is_sound(qpos, env) and _is_sound(qvel, env) and _is_sound(targets, env) and _is_sound(warmstart, env):
         return

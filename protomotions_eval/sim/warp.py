@@ -75,7 +75,7 @@ class WarpSimulator(Simulator):
 
 
 @wp.kernel
-def _report_faults(overflow: wp.array[int], faults: wp.array[int]):
+def _report_faults(overflow: wp.array[int], faults: wp.array[int]) -> None:
     """Moves the engine's sticky flags into ours. Its iteration-limit flags are set in healthy runs and dropped."""
     world = wp.tid()
     flags = overflow[world]

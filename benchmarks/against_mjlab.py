@@ -1,0 +1,59 @@
+"""Times our evaluation step and mjlab's on one GPU, in one run, with the same tracker on the same clip."""
+
+import argparse
+import json
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+import protomotions_eval as pe
+from protomotions_eval.benchmark import time_evaluator
+from protomotions_eval.scoring import standalone_evaluator
+
+
+def time_mjlab(arguments: argparse.Namespace) -> dict[str, float]:
+    policy = pe.load_policy(arguments.policy).module.cuda()
+    with tempfile.TemporaryDirectory() as folder:
+        traced = Path(folder, "policy.pt")
+        torch.jit.trace(policy, torch.zeros(1, policy.observation_size, device="cuda")).save(traced)
+        command = [
+            *shlex.split(arguments.mjlab_python),
+            Path(__file__).with_name("mjlab_step.py"),
+            traced,
+            arguments.clip,
+        ]
+        command += ["--steps", arguments.steps, "--num-envs", *arguments.num_envs]
+        output = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def time_ours(arguments: argparse.Namespace, num_envs: int) -> pe.Benchmark:
+    """Like mjlab, every env plays the clip from its start, a row a step."""
+    config = pe.ScoreConfig(device="cuda", num_envs=num_envs, repeats=num_envs, max_steps=arguments.steps)
+    policy, clip = pe.load_policy(arguments.policy), pe.load_motions(arguments.policy)
+    return time_evaluator(standalone_evaluator(policy, clip, config))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("policy", help="an mjlab export with its clip inside, such as G1 Moves' B_Fence1.onnx")
+    parser.add_argument("clip", help="the same clip as an mjlab npz")
+    parser.add_argument("--mjlab-python", required=True, help="the command for a Python that has mjlab 1.6.1")
+    parser.add_argument("--num-envs", type=int, nargs="+", default=[64, 1024, 8192])
+    parser.add_argument("--steps", type=int, default=480, help="mjlab ends an episode at 500")
+    arguments = parser.parse_args()
+
+    theirs = time_mjlab(arguments)
+    print("| Envs | mjlab, ms | Ours, ms | mjlab, env-steps/s | Ours, env-steps/s | Ratio |\n|---|---|---|---|---|---|")
+    for envs in arguments.num_envs:
+        ours, mjlab_ms = time_ours(arguments, envs), theirs[str(envs)]
+        rates = f"{1000 * envs / mjlab_ms:,.0f} | {ours.env_steps_per_second:,.0f}"
+        print(f"| {envs:,} | {mjlab_ms:.2f} | {ours.step_ms:.2f} | {rates} | {mjlab_ms / ours.step_ms:.2f} |")
+    print(ours.device)
+
+
+if __name__ == "__main__":
+    main()

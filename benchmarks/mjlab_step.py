@@ -1,0 +1,66 @@
+"""Times mjlab's evaluation step, and prints {envs: ms} as its last line.
+
+mjlab pins another MuJoCo Warp, so `against_mjlab.py` starts this in mjlab's own environment. It imports nothing of ours.
+A step is what mjlab's `evaluate.py` does on one: the policy, `env.step` and its five metrics. That script's
+bookkeeping and its two waits for the GPU are left out, which favours mjlab.
+"""
+
+import argparse
+import json
+import time
+
+import mjlab.tasks  # noqa: F401
+import torch
+from mjlab.envs import ManagerBasedRlEnv
+from mjlab.tasks.registry import load_env_cfg
+from mjlab.tasks.tracking.mdp import metrics
+from mjlab.utils.torch import configure_torch_backends
+
+WARM_UP_STEPS = 16
+
+
+def time_step(policy: torch.nn.Module, clip: str, num_envs: int, steps: int) -> float:
+    config = load_env_cfg("Mjlab-Tracking-Flat-Unitree-G1")
+    config.commands["motion"].motion_file = clip
+    config.commands["motion"].sampling_mode = "start"
+    config.events.pop("push_robot")
+    config.scene.num_envs = num_envs
+    env = ManagerBasedRlEnv(config, device="cuda:0")
+    motion = env.command_manager.get_term("motion")
+    end_effectors = config.terminations["ee_body_pos"].params["body_names"]
+
+    observations, _ = env.reset()
+    for step in range(steps):
+        if step == WARM_UP_STEPS:
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+        with torch.no_grad():
+            action = policy(observations["actor"])
+        observations, *_ = env.step(action)
+        metrics.compute_mpkpe(motion)
+        metrics.compute_root_relative_mpkpe(motion)
+        metrics.compute_joint_velocity_error(motion)
+        metrics.compute_ee_position_error(motion, end_effectors)
+        metrics.compute_ee_orientation_error(motion, end_effectors)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+    if (env.episode_length_buf == steps).float().mean() < 0.9:
+        raise SystemExit("the policy does not track the clip in mjlab, so this would time resets")
+    env.close()
+    return 1000 * seconds / (steps - WARM_UP_STEPS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("policy", help="TorchScript")
+    parser.add_argument("clip", help="mjlab npz")
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--num-envs", type=int, nargs="+", required=True)
+    arguments = parser.parse_args()
+    configure_torch_backends()
+    policy = torch.jit.load(arguments.policy)
+    print(json.dumps({envs: time_step(policy, arguments.clip, envs, arguments.steps) for envs in arguments.num_envs}))
+
+
+if __name__ == "__main__":
+    main()
