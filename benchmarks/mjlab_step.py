@@ -1,6 +1,6 @@
 """Times mjlab's evaluation step, and prints {envs: ms} as its last line.
 
-mjlab pins another MuJoCo Warp, so `against_mjlab.py` starts this in mjlab's own environment. It imports nothing of ours.
+mjlab pins another MuJoCo Warp, so `against_mjlab.py` starts this in mjlab's own environment.
 A step is what mjlab's `evaluate.py` does on one: the policy, `env.step` and its five metrics. That script's
 bookkeeping and its two waits for the GPU are left out, which favours mjlab.
 """

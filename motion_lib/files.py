@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from motion_lib.clip import Clip
-from motion_lib.errors import InputError
+from motion_lib.errors import InputError, blamed_on
 from motion_lib.formats import csv, npz, onnx
 from motion_lib.formats.options import MAX_CLIP_BYTES, ReadOptions
 
@@ -22,14 +22,9 @@ def read_clips(paths: Iterable[str | Path], options: ReadOptions) -> Iterator[Cl
     """Yields the clips one at a time, so that a large library is never held at its source precision."""
     files = sorted({Path(os.path.abspath(file)) for path in paths for file in _expand(Path(path))})  # noqa: PTH100
     for file, name in _unique_names(files).items():
-        try:
-            yield replace(_read(file, options), name=name)
-        except UnicodeDecodeError:
-            raise InputError(f"{file}: it is not UTF-8 text; save it as UTF-8") from None
-        except OSError as error:
-            raise InputError(f"{file}: {error.strerror}; check the path and its permissions") from None
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from None
+        with blamed_on(file):
+            clip = _read(file, options)
+        yield replace(clip, name=name)
 
 
 def _read(file: Path, options: ReadOptions) -> Clip:
@@ -72,7 +67,7 @@ def _unique_names(files: list[Path]) -> dict[Path, str]:
     by_stem = defaultdict(list)
     for file in files:
         by_stem[file.stem].append(file)
-    names = {}
+    names: dict[Path, str] = {}
     for stem, namesakes in by_stem.items():
         shared = os.path.commonpath(namesakes)
         names |= {file: stem if len(namesakes) == 1 else file.relative_to(shared).as_posix() for file in namesakes}

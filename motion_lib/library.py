@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from motion_lib.clip import Clip
-from motion_lib.errors import InputError
+from motion_lib.errors import InputError, blamed_on
 from motion_lib.skeleton import ROOT_QPOS
 
 # Recentring leaves rounding noise near 1e-14 m, and chaotic dynamics would turn its last bit into another verdict.
@@ -87,10 +87,8 @@ def _describe(digest: str, sources: dict[str, Path | None]) -> ClipInfo:
 
 def _stored_frames(clip: Clip, fps: float) -> tuple[np.ndarray, np.ndarray | None]:
     """The one float32 form of a motion: recentred, with unit quaternions of one sign."""
-    try:
+    with blamed_on(clip.source or clip.name):
         clip = clip.resampled(fps)
-    except InputError as error:
-        raise InputError(f"{clip.source or clip.name}: {error}") from None
     qpos = clip.qpos.astype(np.float64)
     qpos[:, :2] = np.round((qpos[:, :2] - qpos[0, :2]) / _POSITION_GRID) * _POSITION_GRID
     quat = qpos[:, 3:ROOT_QPOS]

@@ -26,8 +26,9 @@ from protomotions_eval.scoring import Paths, ScoreConfig, open_inputs
 from protomotions_eval.sim import batch_size
 
 _EPISODES_PER_ENV = 2
-_PHYSICS_SAMPLES = 20
-_REPLAYS_PER_SAMPLE = 3
+_PHYSICS_SAMPLES = 40
+# On a GPU, replays hide the latency of the first launch. On a CPU they would only flatter the caches.
+_REPLAYS_PER_SAMPLE = {"cuda": 3, "cpu": 1}
 
 
 class BenchConfig(ScoreConfig):
@@ -141,16 +142,16 @@ class _Stopwatch:
 
     def _time_physics(self) -> float:
         env, agent = self._evaluator.env, self._evaluator.agent
-        saved = env.save_state()
+        saved, replays = env.save_state(), _REPLAYS_PER_SAMPLE[env.device.type]
         env.apply_action(agent.policy(env.observation, agent.policy_context.values)[0])
         start = env.sim.save_state()
         env.sim.faults.cpu()  # Waits for the device.
         started = time.perf_counter()
-        for _ in range(_REPLAYS_PER_SAMPLE):
+        for _ in range(replays):
             env.sim.restore_state(start)
             self._advance()
         env.sim.faults.cpu()
-        seconds = (time.perf_counter() - started) / _REPLAYS_PER_SAMPLE
+        seconds = (time.perf_counter() - started) / replays
         env.restore_state(saved)
         env.sim.faults.cpu()
         return seconds

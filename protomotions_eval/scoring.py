@@ -8,12 +8,12 @@ from pydantic import BeforeValidator, PositiveFloat
 
 from motion_lib.clip import Clip
 from motion_lib.conventions import QuatOrder
-from motion_lib.errors import InputError
+from motion_lib.errors import InputError, blamed_on
 from motion_lib.files import read_clips
 from motion_lib.formats.options import ReadOptions
 from motion_lib.library import MotionLib
 from protomotions_eval.config import Config
-from protomotions_eval.env.tracking import TrackingEnv
+from protomotions_eval.env.tracking import TrackingEnv, check_contract
 from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.mimic import MimicEvaluator
@@ -103,6 +103,8 @@ def open_inputs(
     options = schema.load(config, settings if in_memory or motions is None else settings | {"motions": motions})
     if not isinstance(policy, Policy):
         policy = load_policy(policy)
+    with blamed_on(policy.source or "the policy"):
+        check_contract(policy.contract, g1())
     control_fps = policy.contract.control_fps
     if in_memory:
         return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps), options

@@ -23,7 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"{found.num_envs:,} envs on {found.engine}, {found.device}\n"
         f"Every env scored  {found.env_steps_per_second:,.0f} env-steps/s, {found.step_ms:.2f} ms a step\n"
-        f"Bare physics      {found.physics_step_ms:.2f} ms a step; the evaluator runs at {found.physics_ratio:.0%} of its speed\n"
-        f"Whole evaluation  {found.evaluation_env_steps_per_second:,.0f} env-steps/s, {found.useful_share:.1%} of steps useful\n"
+        f"Bare physics      {found.physics_step_ms:.2f} ms a step; we run at {found.physics_ratio:.0%} of its speed\n"
+        f"Whole evaluation  {found.evaluation_env_steps_per_second:,.0f} env-steps/s, "
+        f"{found.useful_share:.1%} of steps useful\n"
         f"Peak memory       {found.peak_memory_gb:.2f} GB"
     )

@@ -93,8 +93,6 @@ def _size(term: Term, state: TrackingState) -> int:
     if term.function is not None:
         with torch.no_grad():
             return term.function(state).shape[-1]
-    if term.name not in TERMS:
-        raise InputError(f"the policy observes {term.name!r}, which is unknown; known terms are {', '.join(TERMS)}")
     return TERMS[term.name].fixed_width + TERMS[term.name].width_per_joint * state.action.shape[1]
 
 

@@ -15,7 +15,7 @@ from protomotions_eval.env.geometry import height_gap, tilt_gap
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.env.observations import Observer
 from protomotions_eval.env.state import StateArrays, TrackingState
-from protomotions_eval.env.terms import Layout
+from protomotions_eval.env.terms import TERMS, Layout
 from protomotions_eval.policies.contract import Contract, JointMap
 from protomotions_eval.robot.robot import Robot, g1
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
@@ -51,10 +51,10 @@ class TrackingEnv(Stateful):
         max_envs: int = MAX_ENVS,
     ) -> None:
         self.motion_lib, self.contract, self.robot = motion_lib, contract, robot or g1()
-        self._joints = JointMap(contract, self.robot)
+        self._joints = check_contract(contract, self.robot)
         self._check_library()
         model = self.robot.with_gains(self._joints.robot_stiffness, self._joints.robot_damping)
-        sim = make_simulator(model, self._substeps(), config or SimConfig(), max_envs)
+        sim = make_simulator(model, _substeps(contract, self.robot), config or SimConfig(), max_envs)
         self.device = sim.device
         self.library = reference.upload(motion_lib, self.device)
         self.tree = kinematics.make_tree(self.robot, self.device)
@@ -163,15 +163,6 @@ class TrackingEnv(Stateful):
         manager.sample(everyone)
         self.reset(everyone)
 
-    def _substeps(self) -> int:
-        physics_fps = 1 / self.robot.model.opt.timestep
-        substeps = physics_fps / self.contract.control_fps
-        if abs(substeps - round(substeps)) > 1e-6:
-            raise InputError(
-                f"the policy's {self.contract.control_fps:g} Hz must divide the physics' {physics_fps:g} Hz"
-            )
-        return round(substeps)
-
     def _check_library(self) -> None:
         library, joints = self.motion_lib, len(self.robot.joint_names)
         if library.fps != self.contract.control_fps:
@@ -180,6 +171,25 @@ class TrackingEnv(Stateful):
             )
         if library.qpos.shape[1] != ROOT_QPOS + joints:
             raise InputError(f"the clips have {library.qpos.shape[1] - ROOT_QPOS} joints; the robot has {joints}")
+
+
+def check_contract(contract: Contract, robot: Robot) -> JointMap:
+    """Refuses a contract that this robot cannot serve, before any clip is read or kernel compiled."""
+    joints = JointMap(contract, robot)
+    for term in contract.observations:
+        if term.function is None and term.name not in TERMS:
+            raise InputError(f"it observes {term.name!r}, which is unknown; known terms are {', '.join(TERMS)}")
+    robot.body_index(contract.anchor or robot.description.anchor)
+    _substeps(contract, robot)
+    return joints
+
+
+def _substeps(contract: Contract, robot: Robot) -> int:
+    physics_fps = 1 / robot.model.opt.timestep
+    substeps = physics_fps / contract.control_fps
+    if abs(substeps - round(substeps)) > 1e-6:
+        raise InputError(f"its control rate of {contract.control_fps:g} Hz must divide the physics' {physics_fps:g} Hz")
+    return round(substeps)
 
 
 @wp.kernel

@@ -102,14 +102,15 @@ class JobTable:
         return (motion_ids * self._config.repeats + np.arange(self._config.repeats)[:, None]).ravel()
 
     def longest_first(self, jobs: np.ndarray) -> np.ndarray:
-        return jobs[np.argsort(-self.steps_of(jobs), kind="stable")]
+        return jobs[np.argsort(-self._motion_lib.steps[jobs // self._config.repeats], kind="stable")]
 
-    def steps_of(self, jobs: np.ndarray) -> np.ndarray:
-        return self._motion_lib.steps[jobs // self._config.repeats]
+    def limits_of(self, jobs: np.ndarray) -> np.ndarray:
+        return self._limits[jobs // self._config.repeats]
 
     def cap(self, max_steps: int | None) -> None:
         self.max_steps = max_steps
-        self.frame_limits.copy_(ints(self._motion_lib.steps.clip(max=max_steps), self._device))
+        self._limits = self._motion_lib.steps if max_steps is None else np.minimum(self._motion_lib.steps, max_steps)
+        self.frame_limits.copy_(ints(self._limits, self._device))
 
     def enqueue(self, jobs: np.ndarray, taken: int) -> None:
         """Clears these jobs' rows and queues them in order. The caller has placed the first `taken` in envs."""
@@ -130,13 +131,12 @@ class JobTable:
         rows = {name: self.read(name, jobs) for name in self._rows}
         counts = np.maximum(rows["averaged"][:, None] - self._first_steps + 1, 0)
         reasons = np.array([*self._limit_metrics, NON_FINITE_REASON, ""])  # Indexed by the codes, negative ones too.
-        clip_steps = self._motion_lib.steps[motion_ids]
         episodes = Episodes(
             clips=[self._motion_lib.clips[i] for i in motion_ids],
             motion_ids=motion_ids,
             repeats=repeats,
-            clip_steps=clip_steps,
-            frame_limits=clip_steps.clip(max=self.max_steps),
+            clip_steps=self._motion_lib.steps[motion_ids],
+            frame_limits=self.limits_of(jobs),
             verdicts={
                 rule.name: Verdicts(reasons[rows["failure"][:, i]], rows["survived"][:, i])
                 for i, rule in enumerate(self._config.criteria)

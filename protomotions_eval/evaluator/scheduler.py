@@ -63,7 +63,7 @@ class Scheduler:
         """Plays all the jobs in order. The first of them start in `env_ids`, and only those envs take more."""
         self.current = self.first
         self.redone = self.scored_steps = self.simulated_steps = 0
-        planned_steps = int(self._table.steps_of(jobs).clip(max=self._table.max_steps).sum())
+        planned_steps = int(self._table.limits_of(jobs).sum())
         episodes = len(jobs)
 
         def report_with_totals(unfinished: int) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from motion_lib.errors import InputError
+from motion_lib.errors import blamed_on
 from motion_lib.formats.onnx import load_model, metadata
 from protomotions_eval.policies.onnx_contract import contract_from_metadata
 from protomotions_eval.policies.onnx_module import OnnxModule
@@ -12,11 +12,7 @@ from protomotions_eval.policies.policy import Policy
 def load_policy(path: str | Path) -> Policy:
     """Opens an ONNX export whose metadata gives its contract. No code from the file is run."""
     path = Path(path).expanduser()
-    try:
-        if not path.is_file():
-            raise InputError("no such file; check the path")
+    with blamed_on(path):
         model = load_model(path)
         contract = contract_from_metadata(metadata(model))
         return Policy(OnnxModule(model), contract, source=path)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None

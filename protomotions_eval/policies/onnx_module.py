@@ -82,7 +82,8 @@ class OnnxModule(nn.Module):
         self._input, self._output = observation.name, "actions" if "actions" in outputs else outputs[0]
         self.observation_size: int = observation.type.tensor_type.shape.dim[-1].dim_value
 
-        needed, nodes = {self._output}, []
+        needed = {self._output}
+        nodes: list[onnx.NodeProto] = []
         for node in reversed(model.graph.node):
             if needed.intersection(node.output) and node.output[0] not in stored:
                 needed.update(node.input)

@@ -1,5 +1,6 @@
 """A step of torch and Warp work, replayed as CUDA graphs."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -58,7 +59,8 @@ class CapturedStep:
             segment()
 
     def _record(self) -> None:
-        token = _recording.set(self)
+        token, collecting = _recording.set(self), gc.isenabled()
+        gc.disable()  # Freeing an older graph or Warp array in the middle of a recording would break it.
         try:
             with self._open_graph:
                 self._begin_graph()
@@ -68,6 +70,8 @@ class CapturedStep:
             raise
         finally:
             _recording.reset(token)
+            if collecting:
+                gc.enable()
 
     def _begin_graph(self) -> None:
         graph = torch.cuda.CUDAGraph()

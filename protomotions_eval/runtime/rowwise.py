@@ -96,7 +96,7 @@ class RowwiseCall:
                 raise InputError(
                     f"{self.name} gave shape {list(mixed.shape)} for {self._rows} envs; expected [{expected}]"
                 )
-            first, alike = mixed[:1].float(), alike.float()
+            first, alike = mixed[:1].expand_as(mixed).float(), alike.float()
             if not torch.allclose(first, alike, rtol=1e-3, atol=1e-4, equal_nan=True):
                 raise InputError(
                     f"{self.name} gives one env different results for the same input; it must not draw random "

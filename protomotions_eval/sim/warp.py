@@ -18,9 +18,9 @@ _LOST_CONTACTS = int(mjw.OverflowType.BROADPHASE | mjw.OverflowType.NARROWPHASE 
 
 # A few worlds do not average out their needs, so the contact pool has room for this many more.
 _SPARE_WORLDS = 8
-# A solver launch ends with its slowest world. Lanes on streams of their own fill each other's idle time.
-WORLDS_PER_LANE = 2048
-MAX_LANES = 4
+# A solver launch ends with its slowest world. Two lanes, on a stream each, fill each other's idle time.
+# Measured on an H100: more lanes are slower, and so are two lanes of 512.
+_TWO_LANES_FROM = 4096
 
 
 class WarpSimulator(Simulator):
@@ -42,7 +42,7 @@ class WarpSimulator(Simulator):
 
     def _allocate(self, num_envs: int, room: Room) -> None:
         super()._allocate(num_envs, room)
-        lanes = max(1, min(num_envs // WORLDS_PER_LANE, MAX_LANES)) if self.device.type == "cuda" else 1
+        lanes = 2 if self.device.type == "cuda" and num_envs >= _TWO_LANES_FROM else 1
         bounds = [num_envs * lane // lanes for lane in range(lanes + 1)]
         self._lanes = [self._make_lane(slice(*bounds[lane : lane + 2])) for lane in range(lanes)]
         self._side_streams = [wp.Stream(self._warp_device) for _ in range(lanes - 1)]

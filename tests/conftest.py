@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Real clips and trackers, which are not ours to ship. docs/development.md lists them."""
+    folder = Path(os.environ.get("PROTOMOTIONS_EVAL_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"the real clips and trackers are not in {folder}; set PROTOMOTIONS_EVAL_DATA")
+    return folder
+
+
+@pytest.fixture(params=["mujoco", "warp"])
+def sim(request):
+    """Each simulator on its default device: Warp runs on the GPU where there is one."""
+    return request.param

@@ -1,0 +1,74 @@
+import csv
+import json
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+
+import protomotions_eval as pe
+from protomotions_eval.results.statistics import wilson_interval
+from tests.helpers import mixed_clips, mlp_policy, swaying
+
+
+def read_rows(folder):
+    with (folder / "episodes.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@given(st.integers(1, 10_000), st.floats(0, 1))
+def test_the_interval_is_scipys_wilson_interval(samples, share):
+    successes = round(share * samples)
+    expected = binomtest(successes, samples).proportion_ci(method="wilson")
+    assert wilson_interval(successes / samples, samples) == pytest.approx(list(expected), abs=1e-12)
+
+
+def test_the_summary_follows_from_the_rows(tmp_path):
+    clips = mixed_clips()
+    pe.score(mlp_policy(), [*clips, replace(clips[1], name="twin")], out=tmp_path, sim="mujoco", repeats=2, seed=7)
+    rows, summary = read_rows(tmp_path), json.loads((tmp_path / "summary.json").read_text())
+    errors, steps, success = (np.array([float(row[key]) for row in rows]) for key in ("gt_error", "steps", "success"))
+
+    assert (summary["format_version"], summary["num_evaluated"], summary["num_clips"]) == (1, 20, 10)
+    assert summary["success_rate"] == success.mean() == 0.6
+    assert summary["success_interval_95"] == pytest.approx(list(binomtest(6, 10).proportion_ci(method="wilson")))
+    assert summary["duplicates"] == {"sway01": ["twin"]}
+    metric = summary["metrics"]["gt_error"]
+    assert metric["mean"] == pytest.approx(errors.mean())
+    assert metric["pooled"] == pytest.approx(np.average(errors, weights=steps))
+    assert metric["pooled_success"] == pytest.approx(np.average(errors, weights=steps * success))
+    origin = summary["provenance"]
+    expected = {"engine": "mujoco", "rule": "protomotions-g1", "seed": 7, "num_envs": 20, "num_workers": 1}
+    assert expected.items() <= origin.items()
+    assert origin["evaluator"]["criteria"][0]["limits"] == {"anchor_height_error": 0.25, "relative_body_pos": 0.5}
+    assert origin["library_sha256"] == pe.MotionLib(clips[::-1], 50.0).digest != pe.MotionLib(clips[1:], 50.0).digest
+
+
+def test_the_checkpoint_hash_follows_the_weights():
+    policy = mlp_policy()
+    assert policy.digest() == mlp_policy().digest()
+    policy.module[0].bias.data[0] += 1e-6
+    assert policy.digest() != mlp_policy().digest()
+
+
+def test_a_name_like_a_formula_stays_text(tmp_path):
+    pe.score(mlp_policy(), [swaying(0, 3, name='=HYPERLINK("x",1)')], out=tmp_path, sim="mujoco")
+    assert read_rows(tmp_path)[0]["clip"] == '\'=HYPERLINK("x",1)'
+
+
+def test_a_failed_write_leaves_the_earlier_result(tmp_path, monkeypatch):
+    pe.score(mlp_policy(), [swaying(0, 3)], out=tmp_path, sim="mujoco")
+    earlier = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    syncs = iter([None, None])
+
+    def fail_on_the_last_file(_):
+        if next(syncs, "full") == "full":
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail_on_the_last_file)
+    with pytest.raises(OSError, match="No space"):
+        pe.score(mlp_policy(), [swaying(1, 3)], out=tmp_path, sim="mujoco")
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == earlier
