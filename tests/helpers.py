@@ -44,7 +44,7 @@ def swaying(seed, steps, fps=50.0, name=None, rise=0.0):
 
 def mixed_clips(count=10):
     """Clips of many lengths, of which every third fails."""
-    return [swaying(i, 8 + (7 * i) % 23, rise=2.5 * (i % 3 == 0)) for i in range(count)]
+    return [swaying(i, 13 + (7 * i) % 19, rise=3.5 * (i % 3 == 0)) for i in range(count)]
 
 
 def seeded(make):

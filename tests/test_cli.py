@@ -101,7 +101,9 @@ def test_a_policy_that_cannot_run_gets_one_line_from_a_fresh_process(content):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys; from protomotions_eval.cli import main\ntry: main(['score', '--help'])\nfinally: print(*sys.modules)"
+    script = (
+        "import sys, protomotions_eval.cli as cli\ntry: cli.main(['score', '--help'])\nfinally: print(*sys.modules)"
+    )
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "--criteria" in printed
     assert "torch" not in printed

@@ -122,19 +122,24 @@ def test_a_limp_policy_fails(sim):
     assert make_evaluator(sim, [swaying(i, 50) for i in range(2)], 2, limp).evaluate().success_rate == 0
 
 
-@pytest.mark.parametrize("where", ["qvel", "warmstart", "targets"])
-def test_nan_fails_one_clip_with_its_own_reason_and_the_next_in_the_slot_is_clean(sim, where):
-    evaluator = make_evaluator(sim, CLIPS, 2, shrink=False)
-    env, victim = evaluator.env, 2
-    step = env.sim.step
+@pytest.mark.parametrize(
+    ("where", "value"), [("qvel", np.nan), ("warmstart", np.nan), ("targets", np.nan), ("qvel", 2e4)]
+)
+def test_nan_fails_one_clip_with_its_own_reason_and_the_next_in_the_slot_is_clean(
+    sim, where, value, monkeypatch, tmp_path
+):
+    """The finite value blows up inside the engine."""
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes a log file.
+    victim, step = 2, pe.TrackingEnv.step
 
-    def poisoned_step():
+    def poisoned_step(env, action):
         struck = (env.motion_manager.motion_ids == victim) & (env.motion_manager.frames == 5)
-        getattr(env.sim, where).masked_fill_(struck[:, None], np.nan)
-        step()
+        (action if where == "targets" else getattr(env.sim, where)).masked_fill_(struck[:, None], value)
+        step(env, action)
 
-    env.sim.step = poisoned_step
-    result = evaluator.evaluate()
+    with monkeypatch.context() as patch:
+        patch.setattr(pe.TrackingEnv, "step", poisoned_step)
+        result = make_evaluator(sim, CLIPS, 2).evaluate()
     assert [key for key, row in rows(result).items() if row != baseline(sim)[key]] == [("sway02", 0)]
     assert (result.episodes.primary.failure[victim], result.episodes.primary.steps[victim]) == ("non_finite", 5)
     assert np.isfinite(result.summary()["metrics"]["gt_error"]["mean"])

@@ -14,9 +14,12 @@ def host_calls_of_a_step(**settings):
     evaluator.on_progress = lambda now: rollouts.append(now.rollout)
     evaluator.evaluate()
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
-    with shared_stream(evaluator.env.device), torch.profiler.profile(activities=activities) as profile:
-        with torch.profiler.record_function("step"):
-            rollouts[0].step()
+    with (
+        shared_stream(evaluator.env.device),
+        torch.profiler.profile(activities=activities) as profile,
+        torch.profiler.record_function("step"),
+    ):
+        rollouts[0].step()
     step = next(
         event.time_range for event in profile.events() if event.name == "step" and event.device_type.name == "CPU"
     )

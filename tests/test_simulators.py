@@ -94,7 +94,7 @@ def test_after_a_flush_only_pose_velocity_and_targets_matter(sim):
 
 
 @pytest.mark.parametrize("where", ["qpos", "qvel", "targets", "warmstart"])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e11])
 def test_a_non_finite_world_is_flagged_and_spoils_no_other(sim, where, value):
     simulator = standing(sim)
     getattr(simulator, where)[1, 8] = value
@@ -106,7 +106,7 @@ def test_a_world_that_blows_up_inside_a_step_is_flagged_and_recovers(sim, tmp_pa
     monkeypatch.chdir(tmp_path)  # MuJoCo writes a log file.
     simulator = standing(sim, room=pe.Room(contacts=128))
     start = simulator.save_state()
-    simulator.qvel[1] = 1e7
+    simulator.qvel[1] = 2e4
     simulator.step()
     assert (simulator.faults & NON_FINITE).tolist() == [0, NON_FINITE, 0]
     simulator.reset(torch.ones(3, dtype=torch.bool, device=simulator.device), start["qpos"], start["qvel"])

@@ -66,7 +66,9 @@ def _accumulate(table: JobArrays, job: int, step: int, values: wp.array[float], 
 def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]) -> None:
     """Scores the step just taken and marks the envs that start anew. One that ends a job takes the next."""
     env = wp.tid()
-    job, step, faults = slots.jobs[env], slots.age[env], slots.faults[env]
+    job = slots.jobs[env]
+    step = slots.age[env]
+    faults = slots.faults[env]
     if job == NO_JOB:
         slots.restarting[env] = slots.done[env]
         return

@@ -72,13 +72,17 @@ def _extend(state: StateArrays, trail: TrailArrays) -> None:
     env, body = wp.tid()
     pos = position(state.body_pose[env, body])
     error = pos - position(state.ref_body_pose[env, body])
-    error_1, error_2 = trail.past_error[env, 0, body], trail.past_error[env, 1, body]
+    # One read a line: Warp's tuple unpacking binds references, which the writes below would change.
+    error_1 = trail.past_error[env, 0, body]
+    error_2 = trail.past_error[env, 1, body]
     trail.velocity_error[env, body] = wp.length(error - error_1)
     trail.acceleration_error[env, body] = wp.length((error - error_1) - (error_1 - error_2))
     trail.past_error[env, 0, body] = error
     trail.past_error[env, 1, body] = error_1
 
-    pos_1, pos_2, pos_3 = trail.past_pos[env, 0, body], trail.past_pos[env, 1, body], trail.past_pos[env, 2, body]
+    pos_1 = trail.past_pos[env, 0, body]
+    pos_2 = trail.past_pos[env, 1, body]
+    pos_3 = trail.past_pos[env, 2, body]
     third_difference = (pos - pos_3) - 3.0 * (pos_1 - pos_2)
     path = _push_and_sum(trail.segments, env, body, state.age[env], wp.length(pos - pos_1))
     jerk = _push_and_sum(trail.jerks, env, body, state.age[env], wp.length_sq(third_difference))

@@ -25,7 +25,8 @@ CONTACT_OVERFLOW = 4
 """The pool of contacts that all worlds share was full, so any of them may have lost some."""
 OVERFLOW = CONSTRAINT_OVERFLOW | CONTACT_OVERFLOW
 
-_BLOWN_UP = 1e10  # MuJoCo's mjMAXVAL.
+_MAX_INPUT = 1e10  # MuJoCo's mjMAXVAL.
+_MAX_STATE = 1e6  # From about 1e7 rad/s MuJoCo Warp's solver stands still, and such a world would never reach NaN.
 
 
 class Room(Config):
@@ -117,15 +118,15 @@ class Simulator(Stateful):
 
 
 @wp.func
-def _is_sound(values: wp.array2d[float], env: int) -> bool:
+def _is_below(values: wp.array2d[float], env: int, bound: float) -> bool:
     total = float(0.0)
     for i in range(values.shape[1]):
         total += wp.abs(values[env, i])
-    return total < _BLOWN_UP  # False for NaN too.
+    return total < bound  # False for NaN too.
 
 
 @wp.func
-def clear_row(values: wp.array2d[float], env: int) -> None:
+def _clear_row(values: wp.array2d[float], env: int) -> None:
     for i in range(values.shape[1]):
         values[env, i] = 0.0
 
@@ -140,11 +141,12 @@ def _quarantine(
     faults: wp.array[int],
 ) -> None:
     env = wp.tid()
-    if _is_sound(qpos, env) and _is_sound(qvel, env) and _is_sound(targets, env) and _is_sound(warmstart, env):
+    sound_state = _is_below(qpos, env, _MAX_STATE) and _is_below(qvel, env, _MAX_STATE)
+    if sound_state and _is_below(targets, env, _MAX_INPUT) and _is_below(warmstart, env, _MAX_INPUT):
         return
     faults[env] = faults[env] | NON_FINITE
     for i in range(rest_qpos.shape[0]):
         qpos[env, i] = rest_qpos[i]
-    clear_row(qvel, env)
-    clear_row(targets, env)
-    clear_row(warmstart, env)
+    _clear_row(qvel, env)
+    _clear_row(targets, env)
+    _clear_row(warmstart, env)
