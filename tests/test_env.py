@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 import protomotions_eval as pe
 from protomotions_eval.env.terms import TERMS
 from tests.helpers import CONTRACT, JOINTS, array, posed, swaying
+from tests.test_metrics import TRACKED, bodies, from_anchor
 
 
 def make_env(sim, contract=CONTRACT, clips=None, num_envs=2):
@@ -45,6 +46,8 @@ def test_every_term_matches_mujoco_in_the_policys_joint_order(sim):
         "actions": np.sin(np.arange(JOINTS) + 4),
         "base_ang_vel": angular,
         "base_lin_vel": linear,
+        "body_pos_error_b": (from_anchor(*bodies([ref.qpos])) - from_anchor(*bodies([robot.qpos])))[0, TRACKED].ravel(),
+        "ref_foot_height": [ref.body(name).xpos[2] for name in pe.g1().description.feet],
         "command": np.r_[ref.qpos[7:][order], ref.qvel[6:][order]],
         "joint_pos": robot.qpos[7:][order] - default,
         "joint_vel": robot.qvel[6:][order],

@@ -43,6 +43,11 @@ def heading(pose: wp.transform) -> wp.quat:
 
 
 @wp.func
+def in_heading_frame(anchor: wp.transform, body: wp.transform) -> wp.vec3:
+    return wp.quat_rotate_inv(heading(anchor), position(body) - position(anchor))
+
+
+@wp.func
 def rotation_between(start: wp.quat, end: wp.quat) -> wp.vec3:
     """The shortest rotation vector, in `start`'s frame. Unlike acos of the dot product, it is exact near zero."""
     relative = wp.quat_inverse(start) * end

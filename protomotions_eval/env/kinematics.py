@@ -53,11 +53,12 @@ def _pose_bodies(tree: Tree, qpos: wp.array2d[float], poses: wp.array2d[wp.trans
 
 
 @wp.kernel
-def pose_robot_and_reference(tree: Tree, selected: wp.array[bool], state: StateArrays) -> None:
+def pose_reference_and_robot(tree: Tree, selected: wp.array[bool], state: StateArrays) -> None:
+    """Launched over [2, envs], or over [1, envs] for the reference alone."""
     side, env = wp.tid()
     if selected[env]:
-        qpos = wp.where(side == 0, state.qpos, state.ref_qpos)
-        _pose_bodies(tree, qpos, wp.where(side == 0, state.body_pose, state.ref_body_pose), env)
+        qpos = wp.where(side == 1, state.qpos, state.ref_qpos)
+        _pose_bodies(tree, qpos, wp.where(side == 1, state.body_pose, state.ref_body_pose), env)
 
 
 @wp.func

@@ -16,6 +16,25 @@ from protomotions_eval.runtime.state import State, Stateful
 wp.set_module_options({"enable_backward": False})
 
 
+class TimeBins:
+    """Every clip cut into bins of one second, end to end.
+
+    Attributes:
+        starts: [clips + 1], each clip's first bin.
+        clip: [bins], each bin's clip.
+        uniform: [bins], each bin's share of its clip's steps.
+    """
+
+    def __init__(self, motion_lib: MotionLib) -> None:
+        self.frames = round(motion_lib.fps)
+        counts = -(-motion_lib.steps // self.frames)
+        self.starts = np.concatenate([[0], np.cumsum(counts)])
+        self.clip = np.repeat(np.arange(len(counts)), counts)
+        steps = motion_lib.steps[self.clip]
+        first_frames = (np.arange(len(self.clip)) - self.starts[self.clip]) * self.frames
+        self.uniform = np.minimum(steps - first_frames, self.frames) / steps
+
+
 class MimicMotionManager(Stateful):
     """Draws training episodes. Its random numbers are counted per env and touch no global generator.
 
@@ -31,7 +50,11 @@ class MimicMotionManager(Stateful):
         self._clip_steps = ints(motion_lib.steps, device)
         self._cumulative = torch.empty(len(motion_lib), device=device)
         self.weights = np.empty(len(motion_lib))
-        self.set_weights(np.ones(len(motion_lib)))
+        self.bins = TimeBins(motion_lib)
+        self._bin_starts = ints(self.bins.starts, device)
+        self._bin_cumulative = torch.empty(self.bins.starts[-1], device=device)
+        self.set_weights(getattr(motion_lib, "weights", np.ones(len(motion_lib))))
+        self.set_start_chances(self.bins.uniform)
         self._allocate(num_envs)
 
     def resized(self, num_envs: int) -> Self:
@@ -46,6 +69,12 @@ class MimicMotionManager(Stateful):
         self.weights[:] = weights
         cumulative = np.cumsum(self.weights)
         self._cumulative.copy_(floats(cumulative / cumulative[-1], self._cumulative.device))
+
+    def set_start_chances(self, chances: np.ndarray) -> None:
+        """Each time bin's chance of holding an episode's start, [bins]. Those of each clip add up to 1."""
+        cumulative = np.cumsum(chances)
+        before_clip = np.concatenate([[0], cumulative])[self.bins.starts[:-1]]
+        self._bin_cumulative.copy_(floats(cumulative - before_clip[self.bins.clip], self._bin_cumulative.device))
 
     def pin(self, motion_ids: Sequence[int]) -> None:
         """From its next episode on, env i plays only `motion_ids[i]`. An id of -1 leaves an env free."""
@@ -73,6 +102,7 @@ class MimicMotionManager(Stateful):
             num_envs,
             device,
             *(self._seed, self._cumulative, self._clip_steps, self.pinned_ids, self._sampling),
+            *(self.bins.frames, self._bin_starts, self._bin_cumulative),
             *(self.draws, self.motion_ids, self.frames, self.episode_keys),
         )
 
@@ -84,6 +114,9 @@ def _sample(
     clip_steps: wp.array[int],
     pinned_ids: wp.array[int],
     sampling: wp.array[bool],
+    bin_frames: int,
+    bin_starts: wp.array[int],
+    bin_cumulative: wp.array[float],
     draws: wp.array[int],
     motion_ids: wp.array[int],
     frames: wp.array[int],
@@ -99,5 +132,7 @@ def _sample(
     if pinned_ids[env] >= 0:
         clip = pinned_ids[env]
     motion_ids[env] = clip
-    frames[env] = wp.randi(rng, 0, clip_steps[clip])
+    time_bin = wp.lower_bound(bin_cumulative, bin_starts[clip], bin_starts[clip + 1], 1.0 - wp.randf(rng))
+    first_frame = (time_bin - bin_starts[clip]) * bin_frames
+    frames[env] = wp.randi(rng, first_frame, wp.min(first_frame + bin_frames, clip_steps[clip]))
     episode_keys[env] = wp.randi(rng)

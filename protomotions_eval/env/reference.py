@@ -40,14 +40,19 @@ def upload(motion_lib: MotionLib, device: torch.device) -> Any:
 
 @wp.kernel
 def look_up(
-    library: Library, motion_ids: wp.array[int], frames: wp.array[int], selected: wp.array[bool], state: StateArrays
+    library: Library,
+    motion_ids: wp.array[int],
+    frames: wp.array[int],
+    lookahead: int,
+    selected: wp.array[bool],
+    state: StateArrays,
 ) -> None:
     """Writes `ref_qpos` and `ref_qvel`. Past its end a clip holds its last frame."""
     env = wp.tid()
     if not selected[env]:
         return
     clip = motion_ids[env]
-    frame = wp.min(frames[env], library.steps[clip])
+    frame = wp.min(frames[env] + lookahead, library.steps[clip])
     row = library.starts[clip] + frame
     for i in range(library.qpos.shape[1]):
         state.ref_qpos[env, i] = library.qpos[row, i]

@@ -1,25 +1,28 @@
 """The built-in observation terms. Each function gives element `i` of its term for one env."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
-from protomotions_eval.env.geometry import gravity_in, position, read_vec3, rotation, to_local
+from protomotions_eval.env.geometry import gravity_in, in_heading_frame, position, read_vec3, rotation, to_local
 from protomotions_eval.env.kinematics import Tree, body_velocity
 from protomotions_eval.env.state import StateArrays
+from protomotions_eval.robot.robot import Robot
 
 wp.set_module_options({"enable_backward": False})
 
 
 @wp.struct
 class Layout:
-    """How the policy sees the robot. Arrays are [joints], in the policy's order."""
+    """How the policy sees the robot."""
 
     tree: Tree
-    robot_joints: wp.array[int]
+    robot_joints: wp.array[int]  # [joints], in the policy's order.
     default_pos: wp.array[float]
     anchor: int
+    tracked: wp.array[int]
+    feet: wp.array[int]
     imu_offset: wp.vec3  # In the root's frame.
 
 
@@ -104,25 +107,48 @@ def ref_gravity_b(state: StateArrays, layout: Layout, env: int, i: int) -> float
     return gravity_in(state.ref_body_pose[env, layout.anchor])[i]
 
 
+@wp.func
+def ref_foot_height(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return position(state.ref_body_pose[env, layout.feet[i]])[2]
+
+
+@wp.func
+def body_pos_error_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    """From each tracked body to its reference, with each side seen from its own anchor's position and heading."""
+    body = layout.tracked[i // 3]
+    pos = in_heading_frame(state.body_pose[env, layout.anchor], state.body_pose[env, body])
+    return (in_heading_frame(state.ref_body_pose[env, layout.anchor], state.ref_body_pose[env, body]) - pos)[i % 3]
+
+
 class BuiltinTerm(NamedTuple):
     function: Any
-    fixed_width: int = 0
-    width_per_joint: int = 0
+    size: int
+    per: Literal["joint", "tracked body", "foot"] | None = None
+
+    def width(self, robot: Robot) -> int:
+        parts = {
+            "joint": robot.joint_names,
+            "tracked body": robot.description.tracked_bodies,
+            "foot": robot.description.feet,
+        }
+        return self.size * (len(parts[self.per]) if self.per else 1)
 
 
 TERMS = {
-    "actions": BuiltinTerm(actions, width_per_joint=1),
+    "actions": BuiltinTerm(actions, 1, "joint"),
     "base_ang_vel": BuiltinTerm(base_ang_vel, 3),
     "base_lin_vel": BuiltinTerm(base_lin_vel, 3),
-    "command": BuiltinTerm(command, width_per_joint=2),
-    "joint_pos": BuiltinTerm(joint_pos, width_per_joint=1),
-    "joint_vel": BuiltinTerm(joint_vel, width_per_joint=1),
+    "body_pos_error_b": BuiltinTerm(body_pos_error_b, 3, "tracked body"),
+    "command": BuiltinTerm(command, 2, "joint"),
+    "joint_pos": BuiltinTerm(joint_pos, 1, "joint"),
+    "joint_vel": BuiltinTerm(joint_vel, 1, "joint"),
     "motion_anchor_ori_b": BuiltinTerm(motion_anchor_ori_b, 6),
     "motion_anchor_pos_b": BuiltinTerm(motion_anchor_pos_b, 3),
     "projected_gravity": BuiltinTerm(projected_gravity, 3),
     "ref_base_ang_vel_b": BuiltinTerm(ref_base_ang_vel_b, 3),
     "ref_base_height": BuiltinTerm(ref_base_height, 1),
     "ref_base_lin_vel_b": BuiltinTerm(ref_base_lin_vel_b, 3),
+    "ref_foot_height": BuiltinTerm(ref_foot_height, 1, "foot"),
     "ref_gravity_b": BuiltinTerm(ref_gravity_b, 3),
-    "ref_joint_pos": BuiltinTerm(ref_joint_pos, width_per_joint=1),
+    "ref_joint_pos": BuiltinTerm(ref_joint_pos, 1, "joint"),
 }

@@ -16,6 +16,7 @@ from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.env.observations import Observer
 from protomotions_eval.env.state import StateArrays, TrackingState
 from protomotions_eval.env.terms import TERMS, Layout
+from protomotions_eval.env.variations import Variations, make_varier, push, vary_start
 from protomotions_eval.policies.contract import Contract, JointMap
 from protomotions_eval.robot.robot import Robot, g1
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
@@ -37,7 +38,9 @@ class TrackingEnv(Stateful):
     Attributes:
         state: The robots and their references.
         observation: [envs, width], the policy's input for that state.
-        done: bool [envs], set after a step where the robot fell, its clip ended or its world had a fault.
+        failed: bool [envs], set after a step on which the robot fell or its world had a fault.
+        done: bool [envs], set where `failed` is, and where the clip or the episode's time ran out.
+        varied: bool [envs], the envs that get the variations. Change an env's flag only just before its reset.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class TrackingEnv(Stateful):
         config: SimConfig | None = None,
         *,
         robot: Robot | None = None,
+        variations: Variations | None = None,
         seed: int = 0,
         max_envs: int = MAX_ENVS,
     ) -> None:
@@ -54,16 +58,20 @@ class TrackingEnv(Stateful):
         self._joints = check_contract(contract, self.robot)
         self._check_library()
         model = self.robot.with_gains(self._joints.robot_stiffness, self._joints.robot_damping)
-        sim = make_simulator(model, _substeps(contract, self.robot), config or SimConfig(), max_envs)
+        self.variations = variations or Variations()
+        payload_body = model.body(self.robot.description.anchor).id if self.variations.changes_physics else None
+        sim = make_simulator(model, _substeps(contract, self.robot), config or SimConfig(), max_envs, payload_body)
         self.device = sim.device
         self.library = reference.upload(motion_lib, self.device)
         self.tree = kinematics.make_tree(self.robot, self.device)
-        self._layout = pack(
+        self.layout = pack(
             Layout,
             tree=self.tree,
             robot_joints=ints(self._joints.robot_joints, self.device),
             default_pos=floats(self._joints.default_pos, self.device),
             anchor=self.robot.body_index(contract.anchor or self.robot.description.anchor),
+            tracked=ints(self.robot.body_indices(self.robot.description.tracked_bodies), self.device),
+            feet=ints(self.robot.body_indices(self.robot.description.feet), self.device),
             imu_offset=wp.vec3(model.site(self.robot.description.imu_site).pos),
         )
         self._allocate(sim, MimicMotionManager(motion_lib, sim.num_envs, self.device, seed))
@@ -77,10 +85,11 @@ class TrackingEnv(Stateful):
     def step(self, action: torch.Tensor) -> None:
         """Holds `action` [envs, joints] for one control step, while every reference moves on by a frame."""
         self.apply_action(action)
+        self._push()
         self.sim.step()
         self.state.age.add_(1)
         self.motion_manager.frames.add_(1)
-        self._selected.fill_(True)
+        self.selected.fill_(True)
         self._look_up_reference()
         self._refresh()
 
@@ -92,11 +101,12 @@ class TrackingEnv(Stateful):
 
     def reset(self, mask: torch.Tensor, lift: float = 0.0) -> None:
         """Puts the envs where `mask` [envs] is set on the frame that the motion manager gives them, `lift` m up."""
-        self._selected.copy_(mask)
+        self.selected.copy_(mask)
         self._look_up_reference()
         qpos = self.state.ref_qpos.clone()
         qpos[:, 2] += lift
         self.sim.reset(mask, qpos, self.state.ref_qvel)
+        self._vary_start()
         self.state.action.masked_fill_(mask[:, None], 0)
         self.state.previous_action.masked_fill_(mask[:, None], 0)
         torch.where(mask[:, None], self.state.ref_joint_pos, self.state.target, out=self.state.target)
@@ -106,7 +116,7 @@ class TrackingEnv(Stateful):
     def live_state(self) -> State:
         own = {name: tensor for name, tensor in self.state._asdict().items() if name not in ("qpos", "qvel", "target")}
         parts = nested(sim=self.sim, motion_manager=self.motion_manager)
-        return parts | own | {"observation": self.observation, "done": self.done}
+        return parts | own | {name: getattr(self, name) for name in ("observation", "failed", "done", "varied")}
 
     def restore_state(self, saved: State, rows: Rows = slice(None)) -> None:
         """A restore of all envs first clears the simulator's contact memory."""
@@ -137,26 +147,35 @@ class TrackingEnv(Stateful):
         )
         self.arrays = pack(StateArrays, **self.state._asdict())
         self.done = torch.zeros(envs, dtype=torch.bool, device=self.device)
-        self._selected = torch.ones_like(self.done)
+        self.failed = torch.zeros_like(self.done)
+        self.varied = torch.full_like(self.done, self.variations != Variations())
+        self.selected = torch.ones_like(self.done)  # The envs that the kernels of a refresh work on.
 
-        cursor = (self.library, manager.motion_ids, manager.frames)
-        self._look_up_reference = bind(reference.look_up, envs, self.device, *cursor, self._selected, self.arrays)
+        self.cursor = cursor = (self.library, manager.motion_ids, manager.frames)
+        self.varier = make_varier(self.variations, self.contract.control_fps, self.varied, manager.episode_keys)
+        self._push = bind(push, envs, self.device, self.varier, self.state.age, sim.qvel)
+        self._vary_start = bind(
+            vary_start, envs, self.device, self.varier, self.selected, sim.qpos, sim.qvel, sim.physics
+        )
+        self._look_up_reference = bind(reference.look_up, envs, self.device, *cursor, 0, self.selected, self.arrays)
         self._pose_bodies = bind(
-            kinematics.pose_robot_and_reference, (2, envs), self.device, self.tree, self._selected, self.arrays
+            kinematics.pose_reference_and_robot, (2, envs), self.device, self.tree, self.selected, self.arrays
         )
         anchor = self.robot.body_index(self.robot.description.anchor)
-        self._check_done = bind(_check_done, envs, self.device, *cursor, anchor, self.arrays, sim.faults, self.done)
+        max_age = (self.variations.episode_seconds or np.inf) * self.contract.control_fps
+        ends = (anchor, max_age, self.arrays, sim.faults, self.failed, self.done)
+        self._check_done = bind(_check_done, envs, self.device, *cursor, *ends)
         self._set_targets = bind(
             _set_targets,
             sim.targets.shape,
             self.device,
-            self._layout,
+            self.layout,
             floats(self._joints.action_scale, self.device),
             self.contract.action_clip or np.inf,
             self.contract.action_mode == "reference_residual",
             self.arrays,
         )
-        self.observer = Observer(self.contract.observations, self._layout, self.state, self._selected)
+        self.observer = Observer(self)
         self.observation = self.observer.values
 
         everyone = torch.ones_like(self.done)
@@ -209,11 +228,14 @@ def _check_done(
     motion_ids: wp.array[int],
     frames: wp.array[int],
     anchor: int,
+    max_age: float,
     state: StateArrays,
     faults: wp.array[int],
+    failed: wp.array[bool],
     done: wp.array[bool],
 ) -> None:
     env = wp.tid()
     pose, ref_pose = state.body_pose[env, anchor], state.ref_body_pose[env, anchor]
     fell = height_gap(pose, ref_pose) > FALL_HEIGHT_ERROR or tilt_gap(pose, ref_pose) > FALL_TILT_ERROR
-    done[env] = fell or faults[env] != 0 or frames[env] >= library.steps[motion_ids[env]]
+    failed[env] = fell or faults[env] != 0
+    done[env] = failed[env] or frames[env] >= library.steps[motion_ids[env]] or float(state.age[env]) >= max_age

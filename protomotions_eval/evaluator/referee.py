@@ -28,6 +28,7 @@ class Slots:
     age: wp.array[int]
     faults: wp.array[int]
     done: wp.array[bool]
+    varied: wp.array[bool]
     motion_ids: wp.array[int]
     frames: wp.array[int]
     episode_keys: wp.array[int]
@@ -97,13 +98,14 @@ def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]) -> None:
 
 
 @wp.kernel
-def cue(table: JobArrays, slots: Slots) -> None:
-    """Points each restarting env that has a job at its clip's first frame, in place of a training episode."""
+def cue(table: JobArrays, slots: Slots, vary_background: bool) -> None:
+    """Points each restarting env that has a job at its clip's first frame, with no variations."""
     env = wp.tid()
     job = slots.jobs[env]
     if not slots.restarting[env]:
         return
     slots.frame_limits[env] = 0
+    slots.varied[env] = vary_background and job == NO_JOB
     if job != NO_JOB:
         clip = job // table.repeats
         slots.motion_ids[env] = clip

@@ -7,6 +7,7 @@ import torch
 
 from motion_lib.errors import InputError
 from protomotions_eval.env.tracking import TrackingEnv
+from protomotions_eval.env.variations import Variations
 from protomotions_eval.evaluator import referee
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.jobs import NO_JOB, JobTable
@@ -55,10 +56,11 @@ class Rollout(Stateful):
             age=env.state.age,
             faults=env.sim.faults,
             done=env.done,
+            varied=env.varied,
             **manager.live_state(),
         )
         self._judge = bind(referee.judge, env.num_envs, env.device, table.arrays, slots, self._meter.values)
-        self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots)
+        self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots, env.variations != Variations())
         self.step = CapturedStep(self._step, env.device)
 
     def resized(self, num_envs: int, room: Room) -> Self:

@@ -27,6 +27,8 @@ class Term(Config):
     """Bounds on the value, before scaling."""
     history: int = Field(1, ge=1, le=1000)
     """This many values, oldest first. A new episode starts with copies of its first."""
+    lookahead: int = Field(0, ge=0, le=1000)
+    """The reference is read this many frames ahead. Past its end a clip holds its last frame."""
     function: StateFunction | None = None
     """Computes a term of your own: [envs, width]."""
 

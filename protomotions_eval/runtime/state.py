@@ -26,4 +26,13 @@ class Stateful(ABC):
 
 def nested(**parts: Stateful) -> State:
     """The live state of several parts, under dotted names."""
-    return {f"{part}.{name}": tensor for part, owner in parts.items() for name, tensor in owner.live_state().items()}
+    return prefixed(**{name: part.live_state() for name, part in parts.items()})
+
+
+def prefixed(**sections: State) -> State:
+    return {f"{prefix}.{name}": tensor for prefix, state in sections.items() for name, tensor in state.items()}
+
+
+def section(state: State, prefix: str) -> State:
+    """The inverse of `prefixed`, for one prefix."""
+    return {name.removeprefix(f"{prefix}."): tensor for name, tensor in state.items() if name.startswith(f"{prefix}.")}

@@ -34,10 +34,14 @@ class SimConfig(Config):
     """Where MuJoCo Warp's buffers start. An episode that overflows them is redone in larger ones."""
 
 
-def make_simulator(model: mujoco.MjModel, substeps: int, config: SimConfig, max_envs: int = MAX_ENVS) -> Simulator:
+def make_simulator(
+    model: mujoco.MjModel, substeps: int, config: SimConfig, max_envs: int = MAX_ENVS, payload_body: int | None = None
+) -> Simulator:
     device = _device(config)
     engine = pkgutil.resolve_name(_ENGINES[config.sim or ("warp" if device.type == "cuda" else "mujoco")])
-    return engine(model, substeps, min(batch_size(config), max_envs), device, config.room, _threads(config))
+    return engine(
+        model, substeps, min(batch_size(config), max_envs), device, config.room, _threads(config), payload_body
+    )
 
 
 def batch_size(config: SimConfig) -> int:

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 from mujoco import rollout
 
-from protomotions_eval.sim.simulator import NON_FINITE, Room, Simulator
+from protomotions_eval.sim.simulator import COM_SHIFT, FRICTION, MOTOR_STRENGTH, NON_FINITE, PAYLOAD, Room, Simulator
 
 
 class MujocoSimulator(Simulator):
@@ -30,14 +30,33 @@ class MujocoSimulator(Simulator):
         self._start = np.zeros((num_envs, width))
         self._states = np.empty((num_envs, self.substeps, width))
         self._controls = np.empty((num_envs, self.substeps, self.model.nu))
+        self._models = [self.model] * num_envs
+        self._applied_physics = self.physics.numpy().copy()
+
+    def _vary_models(self) -> None:
+        """Brings each world's own model up to date with its row of `physics`."""
+        physics, nominal, body = self.physics.numpy(), self.model, self.payload_body
+        for env in np.flatnonzero((physics != self._applied_physics).any(axis=1)):
+            if self._models[env] is nominal:
+                self._models[env] = copy.copy(nominal)
+            model, changes, carriers = self._models[env], physics[env].astype(np.float64), self._carriers()
+            model.geom_friction[:, 0] = nominal.geom_friction[:, 0] * changes[FRICTION]
+            model.actuator_gainprm[:] = nominal.actuator_gainprm * changes[MOTOR_STRENGTH]
+            model.actuator_biasprm[:] = nominal.actuator_biasprm * changes[MOTOR_STRENGTH]
+            model.body_mass[body] = nominal.body_mass[body] + changes[PAYLOAD]
+            model.body_subtreemass[carriers] = nominal.body_subtreemass[carriers] + changes[PAYLOAD]
+            model.body_ipos[body] = nominal.body_ipos[body] + changes[COM_SHIFT:]
+        self._applied_physics[:] = physics
 
     def advance(self) -> None:
+        if self.payload_body is not None:
+            self._vary_models()
         qpos, qvel, warmstart = self.qpos.numpy(), self.qvel.numpy(), self.warmstart.numpy()
         self._start[:, self._qpos_columns] = qpos
         self._start[:, self._qvel_columns] = qvel
         self._controls[:] = self.targets.numpy()[:, None]
         self._pool.rollout(
-            [self.model] * self.num_envs,
+            self._models,
             self._scratch,
             self._start,
             self._controls,

@@ -25,6 +25,10 @@ CONTACT_OVERFLOW = 4
 """The pool of contacts that all worlds share was full, so any of them may have lost some."""
 OVERFLOW = CONSTRAINT_OVERFLOW | CONTACT_OVERFLOW
 
+# The columns of `Simulator.physics`: two factors, kg, and three of metres.
+FRICTION, MOTOR_STRENGTH, PAYLOAD, COM_SHIFT = range(4)
+NOMINAL_PHYSICS = (1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
+
 _MAX_INPUT = 1e10  # MuJoCo's mjMAXVAL.
 _MAX_STATE = 1e6  # From about 1e7 rad/s MuJoCo Warp's solver stands still, and such a world would never reach NaN.
 
@@ -44,6 +48,7 @@ class Simulator(Stateful):
         qvel: [envs, 6 + joints], root linear (world frame) and angular (root frame) velocity, and joint speeds.
         targets: [envs, joints], the servos' target angles.
         warmstart: [envs, 6 + joints], the solver's first guess: all that a world remembers of its contacts.
+        physics: [envs, 6], each world's changes to the model. They count only if there is a `payload_body`.
         faults: int32 [envs], bits that stay set until the env is reset.
     """
 
@@ -52,9 +57,18 @@ class Simulator(Stateful):
     """Whether a world's trajectory depends, to the bit, on nothing but its own state and targets."""
 
     def __init__(
-        self, model: mujoco.MjModel, substeps: int, num_envs: int, device: torch.device, room: Room, threads: int
+        self,
+        model: mujoco.MjModel,
+        substeps: int,
+        num_envs: int,
+        device: torch.device,
+        room: Room,
+        threads: int,
+        payload_body: int | None,
     ) -> None:
+        """`payload_body` is the model's body that `physics` loads. None: all worlds share the model as it is."""
         self.model = model
+        self.payload_body = payload_body
         self.substeps = substeps
         self.device = device
         self.threads = threads
@@ -74,19 +88,20 @@ class Simulator(Stateful):
         self._quarantine()
 
     def reset(self, mask: torch.Tensor, qpos: torch.Tensor, qvel: torch.Tensor) -> None:
-        """Moves the envs where `mask` [envs] is set to their rows of `qpos` and `qvel`, with no memory of the past."""
+        """Moves the envs in `mask` [envs] to their rows of `qpos` and `qvel`, with nominal physics and no past."""
         rows = mask[:, None]
         torch.where(rows, qpos, self.qpos, out=self.qpos)
         torch.where(rows, qvel, self.qvel, out=self.qvel)
         self.warmstart.masked_fill_(rows, 0)
         self.faults.masked_fill_(mask, 0)
+        torch.where(rows, self._nominal_physics, self.physics, out=self.physics)
 
     def flush_contact_cache(self) -> None:
         """Forgets every world's contacts, so that the next step depends on pose, velocity and targets alone."""
         self.warmstart.zero_()
 
     def live_state(self) -> State:
-        return {name: getattr(self, name) for name in ("qpos", "qvel", "targets", "warmstart", "faults")}
+        return {name: getattr(self, name) for name in ("qpos", "qvel", "targets", "warmstart", "physics", "faults")}
 
     @abstractmethod
     def advance(self) -> None:
@@ -96,6 +111,13 @@ class Simulator(Stateful):
     def _load_model(self) -> None:
         """Prepares what batches of every size share."""
 
+    def _carriers(self) -> list[int]:
+        """The payload's body and its ancestors, the world included: those whose subtree mass it adds to."""
+        bodies = [self.payload_body or 0]
+        while bodies[-1]:
+            bodies.append(int(self.model.body_parentid[bodies[-1]]))
+        return bodies
+
     def _allocate(self, num_envs: int, room: Room) -> None:
         self.num_envs, self.room = num_envs, room
         rest_qpos = floats(self.model.qpos0, self.device)
@@ -103,6 +125,8 @@ class Simulator(Stateful):
         self.qvel = rest_qpos.new_zeros(num_envs, self.model.nv)
         self.targets = rest_qpos.new_zeros(num_envs, self.model.nu)
         self.warmstart = torch.zeros_like(self.qvel)
+        self._nominal_physics = floats(NOMINAL_PHYSICS, self.device)
+        self.physics = self._nominal_physics.repeat(num_envs, 1)
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device=self.device)
         self._quarantine: Callable[[], None] = bind(
             _quarantine,

@@ -1,17 +1,29 @@
 """MuJoCo Warp, on a GPU or on Warp's CPU device."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import mujoco
 import mujoco_warp as mjw
 import warp as wp
 
-from protomotions_eval.runtime.kernels import bind
-from protomotions_eval.sim.simulator import CONSTRAINT_OVERFLOW, CONTACT_OVERFLOW, NON_FINITE, Room, Simulator
+from protomotions_eval.runtime.kernels import bind, ints, pack
+from protomotions_eval.sim.simulator import (
+    COM_SHIFT,
+    CONSTRAINT_OVERFLOW,
+    CONTACT_OVERFLOW,
+    FRICTION,
+    MOTOR_STRENGTH,
+    NON_FINITE,
+    PAYLOAD,
+    Room,
+    Simulator,
+)
 
 wp.set_module_options({"enable_backward": False})
 
+_ActuatorParameters = wp.types.vector(mujoco.mjNGAIN, wp.float32)
 _BLEW_UP = int(mjw.OverflowType.BADQACC)
 _LOST_ROWS = int(mjw.OverflowType.NEFC | mjw.OverflowType.NJMAX_NNZ)
 _LOST_CONTACTS = int(mjw.OverflowType.BROADPHASE | mjw.OverflowType.NARROWPHASE | mjw.OverflowType.CCD)
@@ -47,8 +59,8 @@ class WarpSimulator(Simulator):
         self._lanes = [self._make_lane(slice(*bounds[lane : lane + 2])) for lane in range(lanes)]
         self._side_streams = [wp.Stream(self._warp_device) for _ in range(lanes - 1)]
 
-    def _make_lane(self, worlds: slice) -> tuple[mjw.Data, Any]:
-        """The engine's data for some of the worlds, working directly on our tensors, and its fault report."""
+    def _make_lane(self, worlds: slice) -> list[Callable[[], None]]:
+        """The work of a control step for some of the worlds. The engine's data are views of our tensors."""
         count = worlds.stop - worlds.start
         pool = self.room.contacts * (count + _SPARE_WORLDS)
         with wp.ScopedDevice(self._warp_device):
@@ -57,21 +69,59 @@ class WarpSimulator(Simulator):
         data.qvel = wp.from_torch(self.qvel[worlds])
         data.ctrl = wp.from_torch(self.targets[worlds])
         data.qacc_warmstart = wp.from_torch(self.warmstart[worlds])
-        return data, bind(_report_faults, count, self.device, data.overflow, self.faults[worlds])
+
+        model, work = copy.copy(self._warp_model), []
+        if self.payload_body is not None:
+            for name in _VariedFields.vars:
+                field = getattr(model, name)
+                setattr(model, name, wp.array(field.numpy().repeat(count, axis=0), field.dtype, device=field.device))
+            nominal, varied = (pack(_VariedFields, **vars(source)) for source in (self._warp_model, model))
+            carriers = ints(self._carriers(), self.device)
+            work.append(bind(_vary_model, count, self.device, self.physics[worlds], carriers, nominal, varied))
+        work += [partial(mjw.step, model, data)] * self.substeps
+        return [*work, bind(_report_faults, count, self.device, data.overflow, self.faults[worlds])]
 
     def advance(self) -> None:
         with wp.ScopedDevice(self._warp_device):
-            for stream, lane in zip(self._side_streams, self._lanes[1:], strict=True):
+            # The last lane stays on the caller's stream.
+            for stream, lane in zip([*self._side_streams, None], self._lanes, strict=True):
                 with wp.ScopedStream(stream):
-                    self._advance_lane(*lane)
-            self._advance_lane(*self._lanes[0])
+                    for work in lane:
+                        work()
             for stream in self._side_streams:
                 wp.wait_stream(stream)
 
-    def _advance_lane(self, data: mjw.Data, report_faults: Any) -> None:
-        for _ in range(self.substeps):
-            mjw.step(self._warp_model, data)
-        report_faults()
+
+@wp.struct
+class _VariedFields:
+    """The model's arrays that get a row per world."""
+
+    geom_friction: wp.array2d[wp.vec3]
+    actuator_gainprm: wp.array2d[_ActuatorParameters]
+    actuator_biasprm: wp.array2d[_ActuatorParameters]
+    body_mass: wp.array2d[float]
+    body_subtreemass: wp.array2d[float]
+    body_ipos: wp.array2d[wp.vec3]
+
+
+@wp.kernel
+def _vary_model(
+    physics: wp.array2d[float], carriers: wp.array[int], nominal: _VariedFields, varied: _VariedFields
+) -> None:
+    world = wp.tid()
+    changes = physics[world]
+    for geom in range(nominal.geom_friction.shape[1]):
+        friction = nominal.geom_friction[0, geom]
+        varied.geom_friction[world, geom] = wp.vec3(friction[0] * changes[FRICTION], friction[1], friction[2])
+    for servo in range(nominal.actuator_gainprm.shape[1]):
+        varied.actuator_gainprm[world, servo] = nominal.actuator_gainprm[0, servo] * changes[MOTOR_STRENGTH]
+        varied.actuator_biasprm[world, servo] = nominal.actuator_biasprm[0, servo] * changes[MOTOR_STRENGTH]
+    for i in range(carriers.shape[0]):
+        varied.body_subtreemass[world, carriers[i]] = nominal.body_subtreemass[0, carriers[i]] + changes[PAYLOAD]
+    body = carriers[0]
+    shift = wp.vec3(changes[COM_SHIFT], changes[COM_SHIFT + 1], changes[COM_SHIFT + 2])
+    varied.body_mass[world, body] = nominal.body_mass[0, body] + changes[PAYLOAD]
+    varied.body_ipos[world, body] = nominal.body_ipos[0, body] + shift
 
 
 @wp.kernel
