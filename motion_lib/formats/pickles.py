@@ -1,0 +1,85 @@
+"""Pickles without their code: NumPy arrays are rebuilt with checks, and every other class becomes an inert stand-in."""
+
+import math
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from motion_lib.errors import InputError
+
+_DATA_MODULES = ("argparse", "collections", "copy_reg", "copyreg", "datetime", "enum", "pathlib", "types")
+# Some versions of Python pickle an enum's member as getattr(class, name).
+_DATA_BUILTINS = ("getattr", "object", "slice", "range", "set", "frozenset", "dict", "list", "tuple", "int", "float")
+
+
+class StandIn:
+    """Takes the place of a pickled object, and keeps nothing of it."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        return super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def load_pickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        try:
+            return _Unpickler(file, encoding="latin1").load()
+        except InputError:
+            raise
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise InputError(f"it is not a whole pickle ({error!r:.80}); save it again with pickle.dump") from None
+
+
+def substitute(module: str, name: str) -> Callable[..., Any]:
+    """What a pickle gets when it asks for `module.name`. Nothing is imported."""
+    package = module.partition(".")[0]
+    if (package, name) in _REBUILDERS:
+        return _REBUILDERS[package, name]
+    if package == "joblib":
+        raise InputError("it was saved with joblib; save it again with pickle.dump")
+    is_builtin = package in ("builtins", "__builtin__")
+    is_data = name in _DATA_BUILTINS if is_builtin else package in _DATA_MODULES
+    if (is_builtin or package in sys.stdlib_module_names) and not is_data:
+        raise InputError(f"loading it would run code ({module}.{name}); save it again with only numbers and text")
+    return StandIn
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return substitute(module, name)
+
+
+class PickledDType:
+    """NumPy's own dtype trusts its pickled state, with which a file could pass bytes off as pointers."""
+
+    def __init__(self, code: str, *flags: bool) -> None:
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class PickledArray(np.ndarray):
+    def __setstate__(self, state: tuple[Any, ...]) -> None:  # type: ignore[override]
+        version, shape, pickled, is_fortran, content = state
+        if len(content) != math.prod(shape) * (1 if pickled.dtype.hasobject else pickled.dtype.itemsize):
+            raise ValueError("an array does not fill its shape")
+        super().__setstate__((version, shape, pickled.dtype, is_fortran, content))
+
+
+_REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("numpy", "dtype"): PickledDType,
+    ("numpy", "_reconstruct"): lambda *ignored: PickledArray(0),
+    ("numpy", "_frombuffer"): lambda data, it, shape, order: np.frombuffer(data, it.dtype).reshape(shape, order=order),
+    ("numpy", "scalar"): lambda it, data: np.frombuffer(data, it.dtype)[0].item(),
+    ("collections", "OrderedDict"): lambda *items: OrderedDict(*items),
+    # Protocol 2 spells bytes this way.
+    ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
+}
