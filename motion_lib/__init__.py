@@ -1,1 +1,1 @@
-"""Clip files in, reference frames out. Pure NumPy: nothing here needs a GPU."""
+"""Clip files in, reference frames out. Nothing here needs a GPU, and torch is imported only to open its files."""

@@ -30,8 +30,7 @@ class Clip:
 
     def __post_init__(self) -> None:
         check_frames(self.qpos)
-        if not MIN_FPS <= self.fps <= MAX_FPS:
-            raise InputError(f"the frame rate is {self.fps:g}; expected {MIN_FPS:g} to {MAX_FPS:g} frames a second")
+        check_fps(self.fps)
         if self.duration > MAX_SECONDS:
             raise InputError(f"it lasts {self.duration:.0f} s and the limit is {MAX_SECONDS:.0f} s; split it")
         expected = (len(self.qpos), self.qpos.shape[1] - 1)
@@ -69,6 +68,16 @@ def root_rotation(qpos: np.ndarray) -> Rotation:
     return Rotation.from_quat(qpos[:, 3:ROOT_QPOS], scalar_first=True)
 
 
+def link_positions(qpos: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """World positions [frames, links, 3] of offsets in the root's frame."""
+    return qpos[:, None, :3] + offsets @ root_rotation(qpos).as_matrix().mT
+
+
+def check_fps(fps: float) -> None:
+    if not MIN_FPS <= fps <= MAX_FPS:
+        raise InputError(f"the frame rate is {fps:g}; expected {MIN_FPS:g} to {MAX_FPS:g} frames a second")
+
+
 def check_frames(qpos: np.ndarray) -> None:
     """Refuses what cannot be poses of a humanoid, whichever order the quaternion is in."""
     if qpos.ndim != 2 or qpos.shape[1] <= ROOT_QPOS:
@@ -78,7 +87,7 @@ def check_frames(qpos: np.ndarray) -> None:
     _refuse_frames(~np.isfinite(qpos).all(axis=1), "holds NaN or infinity; repair or trim the clip")
     _refuse_frames(
         np.abs(np.linalg.norm(qpos[:, 3:ROOT_QPOS], axis=1) - 1) > _QUAT_NORM_TOLERANCE,
-        "has no unit quaternion after its position; expected position (3), quaternion (4), then joint angles",
+        "has no unit quaternion for its root; expected position (3), quaternion (4), then joint angles",
     )
     _refuse_frames(
         np.abs(qpos[:, ROOT_QPOS:]).max(axis=1) > 2 * np.pi,

@@ -1,88 +1,179 @@
-"""Conventions that files leave unsaid, proved from their data."""
+"""From a recording to a clip. Each convention is read from the file, proved from the data, or else asked for."""
 
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
-from motion_lib.clip import root_rotation
+from motion_lib.clip import Clip, check_fps, check_frames
 from motion_lib.errors import InputError
-from motion_lib.skeleton import ROOT_QPOS, Skeleton
+from motion_lib.evidence import (
+    BodyProof,
+    FloorProof,
+    as_wxyz,
+    joint_columns,
+    order_within_limits,
+    prove_by_bodies,
+    prove_by_floor,
+)
+from motion_lib.formats.recording import MAX_CLIP_BYTES, Recording, bare
+from motion_lib.options import QuatOrder, ReadOptions, Source, Stated
+from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, JointOrder, Skeleton
 
-QuatOrder = Literal["xyzw", "wxyz"]
+_STORED, _STATED, _BY_FORMAT, _BY_BODIES, _BY_FLOOR = "stored", "stated", "format", "bodies", "floor"
+_MIN_BODIES = 4
+_NO_PROOF = BodyProof(None, None)
 
-_SAMPLED_FRAMES = 48
-_ANKLE_HEIGHT = 0.035  # m, the lowest link of a robot that stands.
-_SLIP_INTERVAL = 0.1  # s
-_SLIP_WEIGHT = 0.2  # s, turns a speed into a distance.
-_NOISE_FLOOR = 0.02  # m
-# On 64 real clips the wrong quaternion order was at least 4 times less plausible, and on one-second
-# windows of them it never won.
-_DECISIVE_RATIO = 2.0
-_MAX_LINK_MISMATCH = 0.03  # m. Other models of the G1 differ by 1 cm; a wrong joint order gives 39 cm.
-
-
-def as_wxyz(rows: np.ndarray, order: QuatOrder) -> np.ndarray:
-    """`qpos` from rows of position, quaternion in `order`, and joint angles."""
-    qpos = rows.copy()
-    if order == "xyzw":
-        qpos[:, 3:ROOT_QPOS] = np.roll(rows[:, 3:ROOT_QPOS], 1, axis=1)
-    return qpos
+Value = TypeVar("Value")
 
 
-def prove_quat_order(rows: np.ndarray, fps: float, skeleton: Skeleton) -> QuatOrder:
-    """The reading under which the lowest link rests on the floor, neither floating nor skating.
+class _Settled(NamedTuple, Generic[Value]):
+    value: Value
+    basis: str
 
-    Uprightness would not do: the wrong order can look upright, and a crawling clip does not.
-    """
-    gap = max(1, min(round(fps * _SLIP_INTERVAL), len(rows) - 1))
-    first = _spread(len(rows) - gap)
-    sample = rows[np.concatenate([first, first + gap])]
-    offsets = skeleton.link_offsets(sample[:, ROOT_QPOS:])
-    xyzw, wxyz = (_link_positions(as_wxyz(sample, order), offsets) for order in ("xyzw", "wxyz"))
-    if _differ_only_in_heading(xyzw, wxyz):
-        return "xyzw"
-    ratio = _implausibility(wxyz, gap / fps) / _implausibility(xyzw, gap / fps)
-    if max(ratio, 1 / ratio) < _DECISIVE_RATIO:
+
+@dataclass(frozen=True)
+class Interpreted:
+    clip: Clip
+    reading: str
+    """The format and the conventions, each with its basis."""
+    relied_on: Stated
+    """What the user has to state to get this clip again."""
+
+
+def interpret(recording: Recording, source: Source, options: ReadOptions) -> Interpreted:
+    stated = source.stated
+    skeleton, recording = _on_skeleton(recording, options)
+    rows, recording = _trimmed(recording, stated)
+    check_frames(rows)
+    fps = _fps(recording, stated)
+
+    proof: BodyProof | None = _NO_PROOF
+    if recording.body_pos is not None and recording.body_pos.shape[1] >= _MIN_BODIES:
+        proof = prove_by_bodies(rows, recording.body_pos, recording.bodies_in_root_frame, skeleton)
+    joint_order = _joint_order(recording, source, proof, rows[:, ROOT_QPOS:], skeleton)
+    stored_columns = np.array(joint_columns(skeleton, joint_order.value))
+    rows[:, ROOT_QPOS:] = rows[:, ROOT_QPOS + stored_columns]
+    quat_order = _quat_order(recording, source, proof or _NO_PROOF, rows, fps.value, skeleton)
+
+    kept = np.array([skeleton.joint_names.index(name) for name in options.skeleton.joint_names])
+    qpos = _with_joints(as_wxyz(rows, quat_order.value), ROOT_QPOS, kept)
+    qvel = None if recording.qvel is None else _with_joints(recording.qvel, ROOT_QVEL, stored_columns[kept])
+    joints = "named joints" if joint_order.basis == _STORED else "{} order ({})".format(*joint_order)
+    settled = {"fps": fps, "quat_order": quat_order, "joint_order": joint_order}
+    return Interpreted(
+        Clip(recording.name or source.path.stem, qpos, fps.value, qvel, source.path),
+        f"{recording.format}, {fps.value:.5g} fps ({fps.basis}), {quat_order.value} ({quat_order.basis}), {joints}",
+        Stated(
+            trim_start=stated.trim_start or None,
+            trim_end=stated.trim_end or None,
+            **{key: value for key, (value, basis) in settled.items() if basis == _STATED},
+        ),
+    )
+
+
+def _with_joints(table: np.ndarray, root_width: int, joints: np.ndarray | list[int]) -> np.ndarray:
+    return np.hstack([table[:, :root_width], table[:, root_width:][:, joints]])
+
+
+def _on_skeleton(recording: Recording, options: ReadOptions) -> tuple[Skeleton, Recording]:
+    """The robot that the recording is of. Named joints are put in its order."""
+    if recording.joint_pos.size * np.float32().nbytes > MAX_CLIP_BYTES:
+        raise InputError(f"it unpacks to more than the limit of {MAX_CLIP_BYTES >> 20} MiB; split it")
+    count, wanted = recording.joint_pos.shape[1], options.skeleton.joint_names
+    if recording.joint_names is None:
+        for skeleton in options.skeletons:
+            if len(skeleton.joint_names) == count:
+                return skeleton, recording
+        raise InputError(f"it has {count} joints and the robot has {len(wanted)}; retarget it to this robot")
+
+    named = [bare(name) for name in recording.joint_names]
+    for skeleton in options.skeletons:
+        if all(named.count(bare(name)) == 1 for name in skeleton.joint_names):
+            columns = [named.index(bare(name)) for name in skeleton.joint_names]
+            qvel = None if recording.qvel is None else _with_joints(recording.qvel, ROOT_QVEL, columns)
+            joint_pos = recording.joint_pos[:, columns]
+            return skeleton, replace(recording, joint_pos=joint_pos, joint_names=skeleton.joint_names, qvel=qvel)
+    odd = next(name for name in wanted if named.count(bare(name)) != 1)
+    raise InputError(f"it names {odd} {named.count(bare(odd))} times; name each of the robot's joints once")
+
+
+def _trimmed(recording: Recording, stated: Stated) -> tuple[np.ndarray, Recording]:
+    """float64 rows of position, quaternion and joint angles, and the recording with its other arrays cut alike."""
+    frames, start, end = len(recording.root_pos), stated.trim_start or 0, stated.trim_end or 0
+    if start + end and frames - start - end < 2:
+        raise InputError(f"trimming {start + end} of its {frames} frames leaves fewer than 2; trim less")
+    kept = slice(start, frames - end)
+    with np.errstate(invalid="ignore"):
+        rows = np.hstack([recording.root_pos, recording.root_quat, recording.joint_pos], dtype=np.float64)[kept]
+    body_pos, qvel = (None if array is None else array[kept] for array in (recording.body_pos, recording.qvel))
+    root_pos, root_quat, joint_pos = np.hsplit(rows, [3, ROOT_QPOS])
+    cut = replace(recording, root_pos=root_pos, root_quat=root_quat, joint_pos=joint_pos, body_pos=body_pos, qvel=qvel)
+    return rows, cut
+
+
+def _fps(recording: Recording, stated: Stated) -> _Settled[float]:
+    fps = stated.fps if recording.fps is None else recording.fps
+    if fps is None:
+        kind = "a CSV" if "CSV" in recording.format else "it"
+        raise InputError(f"{kind} stores no frame rate; pass --fps (G1 Moves: 60, LAFAN1, Kimodo: 30, BONES-SEED: 120)")
+    check_fps(fps)
+    return _Settled(fps, _STATED if recording.fps is None else _STORED)
+
+
+def _joint_order(
+    recording: Recording, source: Source, proof: BodyProof | None, joint_pos: np.ndarray, skeleton: Skeleton
+) -> _Settled[JointOrder]:
+    flagged = source.defaults.joint_order
+    if recording.joint_names is not None:
+        return _Settled("mujoco", _STORED)
+    if source.entry.joint_order is not None:
+        return _Settled(source.entry.joint_order, _STATED)
+    if proof is None and flagged is None:
         raise InputError(
-            "its motion does not show whether the quaternions are xyzw or wxyz; "
-            "pass --quat-order xyzw (Unitree, LAFAN1, G1 Moves) or --quat-order wxyz (Kimodo, MuJoCo)"
+            "its body positions are not where its joint angles put them, in MuJoCo's order or in Isaac's; "
+            "check that it is for this robot, and pass --joint-order to trust the angles"
         )
-    return "xyzw" if ratio > 1 else "wxyz"
+    if proof is not None and proof.joint_order is not None:
+        return _Settled(proof.joint_order, _BY_BODIES)
+
+    usual, in_range = recording.joint_order, order_within_limits(joint_pos, skeleton)
+    # A flag may be meant for other files, so it overrules a format only where the data speaks against the format.
+    if flagged is not None and (usual is None or proof is None or in_range == flagged):
+        chosen = _Settled(flagged, _STATED)
+    else:
+        chosen = _Settled(usual or "mujoco", _BY_FORMAT)
+    if in_range not in (None, chosen.value):
+        raise InputError(_doubt("its joints pass their limits", "joint_order", chosen.value, in_range, flagged))
+    return chosen
 
 
-def check_links_match_joints(qpos: np.ndarray, link_pos: np.ndarray, skeleton: Skeleton) -> None:
-    """Refuses joint angles that do not lead to the file's own link positions [frames, links, 3]."""
-    frames = _spread(len(qpos))
-    expected = _link_positions(qpos[frames], skeleton.link_offsets(qpos[frames, ROOT_QPOS:]))
-    # The median passes over the stale first and last frames that some converters leave.
-    mismatch = np.median(np.linalg.norm(expected - link_pos[frames], axis=-1).mean(axis=1))
-    if not mismatch <= _MAX_LINK_MISMATCH:
-        raise InputError(
-            f"its body positions lie {mismatch:.2f} m from where its joint angles put them; "
-            "save joints and bodies in MuJoCo's order (not Isaac's) with wxyz quaternions"
-        )
+def _quat_order(
+    recording: Recording, source: Source, proof: BodyProof, rows: np.ndarray, fps: float, skeleton: Skeleton
+) -> _Settled[QuatOrder]:
+    if source.entry.quat_order is not None and not recording.is_quat_order_certain:
+        return _Settled(source.entry.quat_order, _STATED)
+    if proof.quat_order is not None:
+        return _Settled(proof.quat_order, _BY_BODIES)
+
+    usual, flagged = recording.quat_order, source.defaults.quat_order
+    floor = FloorProof(None) if recording.is_quat_order_certain else prove_by_floor(rows, fps, skeleton)
+    claimed = usual or flagged
+    if claimed is None:
+        if floor.order is None:
+            raise InputError(
+                "its motion does not show whether the quaternions are xyzw or wxyz; "
+                "pass --quat-order xyzw (Unitree, LAFAN1, G1 Moves) or --quat-order wxyz (Kimodo, MuJoCo)"
+            )
+        return _Settled(floor.order, _BY_FLOOR)
+    if not floor.is_firm or floor.order == claimed:
+        return _Settled(claimed, _BY_FORMAT if usual else _STATED)
+    if flagged is not None and floor.order == flagged:
+        return _Settled(flagged, _STATED)
+    raise InputError(_doubt("it floats or skates", "quat_order", claimed, floor.order, flagged))
 
 
-def _spread(frames: int) -> np.ndarray:
-    return np.unique(np.linspace(0, frames - 1, _SAMPLED_FRAMES).astype(int))
-
-
-def _link_positions(qpos: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    return qpos[:, None, :3] + np.einsum("fij,flj->fli", root_rotation(qpos).as_matrix(), offsets)
-
-
-def _implausibility(link_pos: np.ndarray, interval: float) -> float:
-    """In metres. The second half of `link_pos` [2 * frames, links, 3] is the first half, `interval` s later."""
-    before, after = np.split(link_pos, 2)
-    lowest = np.arange(len(before)), before[..., 2].argmin(axis=1)
-    floor_gap = np.abs(before[lowest][:, 2] - _ANKLE_HEIGHT).mean()
-    slip = np.linalg.norm(after[lowest] - before[lowest], axis=1).mean() / interval
-    return float(_NOISE_FLOOR + floor_gap + _SLIP_WEIGHT * slip)
-
-
-def _differ_only_in_heading(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether both readings are one motion, as they are for a robot that stays upright on the spot."""
-    first, second = ((link_pos - link_pos[0, 0]).reshape(-1, 3) for link_pos in (first, second))
-    heading = np.angle(np.vdot(first[:, 0] + 1j * first[:, 1], second[:, 0] + 1j * second[:, 1]))
-    return np.allclose(Rotation.from_rotvec([0, 0, heading]).apply(first), second, atol=1e-4)
+def _doubt(symptom: str, key: str, claimed: str, shown: str | None, flagged: str | None) -> str:
+    flag = "--" + key.replace("_", "-")
+    fix = f"pass {flag} {shown}" if flagged is None else f"leave out {flag} {flagged}"
+    return f"{symptom} when read in {claimed} order and not in {shown} order; {fix}, or set {key} for it in a manifest"

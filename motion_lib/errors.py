@@ -1,11 +1,24 @@
 """The error that a user can fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """A file, flag or setting cannot be used. The message names it and says what to do."""
+
+
+class NotAClipError(InputError):
+    """A sound file of another kind, such as a checkpoint. A folder of clips may hold those."""
+
+
+def refuse_files(problems: Sequence[str]) -> None:
+    """Raises one error with a line for each bad file."""
+    if len(problems) == 1:
+        raise InputError(problems[0])
+    if problems:
+        heading = f"{len(problems):,} files cannot be used; fix them, or pass --skip-bad to go on without them:"
+        raise InputError("\n- ".join([heading, *problems]))
 
 
 @contextmanager
@@ -14,7 +27,8 @@ def blamed_on(source: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+        kind = NotAClipError if isinstance(error, NotAClipError) else InputError
+        raise kind(f"{source}: {error}") from None
     except UnicodeDecodeError:
         raise InputError(f"{source}: it is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:

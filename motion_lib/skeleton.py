@@ -1,7 +1,11 @@
 """What clip readers need to know about a robot."""
 
+from typing import Literal
+
 import mujoco
 import numpy as np
+
+JointOrder = Literal["mujoco", "isaac"]
 
 ROOT_QPOS = 7
 """Position and wxyz quaternion: the columns of `qpos` before the joint angles."""
@@ -17,13 +21,32 @@ class Skeleton:
         self.joint_names: tuple[str, ...] = tuple(model.joint(i).name for i in range(1, model.njnt))
         self.link_names: tuple[str, ...] = tuple(model.body(i).name for i in range(1, model.nbody))
 
+    def joints_in(self, order: JointOrder) -> tuple[str, ...]:
+        """The joints' names as a simulator lists them: MuJoCo walks the tree depth first, Isaac breadth first."""
+        if order == "mujoco":
+            return self.joint_names
+        depths = [0]
+        for parent in self.model.body_parentid[1:]:
+            depths.append(depths[parent] + 1)
+        return tuple(self.joint_names[i] for i in np.argsort(np.take(depths, self.model.jnt_bodyid[1:]), kind="stable"))
+
+    def past_limits(self, joint_pos: np.ndarray) -> np.ndarray:
+        """How far each angle [frames, joints] lies outside its joint's range, in radians."""
+        low, high = np.where(self.model.jnt_limited[1:, None], self.model.jnt_range[1:], [-np.inf, np.inf]).T
+        return np.abs(joint_pos - joint_pos.clip(low, high))
+
     def link_offsets(self, joint_pos: np.ndarray) -> np.ndarray:
         """Link origins in the root's frame: [frames, joints] -> [frames, links, 3]."""
+        return self.link_poses(joint_pos)[0]
+
+    def link_poses(self, joint_pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Link origins [frames, links, 3] and wxyz quaternions [frames, links, 4] in the root's frame."""
         data = mujoco.MjData(self.model)
         data.qpos[:ROOT_QPOS] = (0, 0, 0, 1, 0, 0, 0)
-        offsets = np.empty((len(joint_pos), len(self.link_names), 3))
-        for frame, angles in enumerate(joint_pos):
-            data.qpos[ROOT_QPOS:] = angles
+        offsets, quats = (np.empty((len(joint_pos), len(self.link_names), width)) for width in (3, 4))
+        angles, xpos, xquat = data.qpos[ROOT_QPOS:], data.xpos[1:], data.xquat[1:]
+        for frame, row in enumerate(joint_pos):
+            angles[:] = row
             mujoco.mj_kinematics(self.model, data)
-            offsets[frame] = data.xpos[1:]
-        return offsets
+            offsets[frame], quats[frame] = xpos, xquat
+        return offsets, quats

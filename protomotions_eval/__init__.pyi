@@ -14,6 +14,9 @@ from .evaluator.mimic import MimicEvaluator as MimicEvaluator
 from .evaluator.rollout import MimicEpisodeContext as MimicEpisodeContext
 from .evaluator.rules import Rule as Rule
 from .evaluator.scheduler import Progress as Progress
+from .motions import inspect_motions as inspect_motions
+from .motions import load_motions as load_motions
+from .motions import pack as pack
 from .policies.context import PolicyContext as PolicyContext
 from .policies.contract import Contract as Contract
 from .policies.contract import Term as Term
@@ -24,7 +27,6 @@ from .results.result import Result as Result
 from .robot.robot import Robot as Robot
 from .robot.robot import g1 as g1
 from .scoring import ScoreConfig as ScoreConfig
-from .scoring import load_motions as load_motions
 from .scoring import score as score
 from .sim import SimConfig as SimConfig
 from .sim.simulator import Room as Room

@@ -1,22 +1,16 @@
 """Scoring a policy outside a training loop."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator, PositiveFloat
+from typing import Any
 
 from motion_lib.clip import Clip
-from motion_lib.conventions import QuatOrder
 from motion_lib.errors import InputError, blamed_on
-from motion_lib.files import read_clips
-from motion_lib.formats.options import ReadOptions
 from motion_lib.library import MotionLib
-from protomotions_eval.config import Config
 from protomotions_eval.env.tracking import TrackingEnv, check_contract
 from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.mimic import MimicEvaluator
+from protomotions_eval.motions import MotionsConfig, Paths, load_motions
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.files import prepare_folder, save_result
@@ -25,31 +19,9 @@ from protomotions_eval.results.terminal import progress_bar
 from protomotions_eval.robot.robot import g1
 from protomotions_eval.sim import SimConfig
 
-Paths = str | Path | Iterable[str | Path]
-
-
-def _as_list(paths: Any) -> Any:
-    return [paths] if isinstance(paths, str | Path) else paths
-
-
-class MotionsConfig(Config):
-    motions: Annotated[tuple[Path, ...] | None, BeforeValidator(_as_list)] = None
-    """Files, folders, globs and .txt lists. None: the clip that is embedded in the policy."""
-    fps: PositiveFloat | None = None
-    """The frame rate of files that store none. It is never guessed."""
-    quat_order: QuatOrder | None = None
-    """The quaternion order of CSV files. None: proved from each file's motion, or asked for."""
-
 
 class ScoreConfig(EvaluatorConfig, SimConfig, MotionsConfig):
     """Every key of `score`: the same in YAML, on the command line and in Python."""
-
-
-def load_motions(
-    motions: Paths, *, fps: float | None = None, quat_order: QuatOrder | None = None, control_fps: float = 50.0
-) -> MotionLib:
-    """The distinct clips in files, folders, globs and .txt lists, at the control rate."""
-    return MotionLib(read_clips(_as_list(motions), ReadOptions(g1(), control_fps, fps, quat_order)), control_fps)
 
 
 def score(
@@ -107,8 +79,8 @@ def open_inputs(
         check_contract(policy.contract, g1())
     control_fps = policy.contract.control_fps
     if in_memory:
-        return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps), options
+        return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps, g1()), options
     paths = options.motions if options.motions is not None else policy.source
     if paths is None:
         raise InputError("there are no clips to score; pass motions")
-    return policy, load_motions(paths, fps=options.fps, quat_order=options.quat_order, control_fps=control_fps), options
+    return policy, load_motions(paths, control_fps=control_fps, **options.clip_settings()), options

@@ -1,103 +1,69 @@
-"""A row per frame: root position (3), root quaternion (4) and joint angles."""
+"""A row per frame: root position (3), root rotation and joint angles."""
 
 import re
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
-from motion_lib.clip import Clip, check_frames
-from motion_lib.conventions import as_wxyz, prove_quat_order
 from motion_lib.errors import InputError
-from motion_lib.formats.options import ReadOptions
-from motion_lib.skeleton import ROOT_QPOS, Skeleton
+from motion_lib.formats.recording import Recording, bare, quaternions
+from motion_lib.formats.table import read_table
+from motion_lib.options import QuatOrder, ReadOptions
+from motion_lib.skeleton import ROOT_QPOS
 
-_PADDING = ' \t,;"'
-
-
-def read(path: Path, options: ReadOptions) -> Clip:
-    skeleton = options.skeleton
-    header, rows = _read_table(path, width=ROOT_QPOS + len(skeleton.joint_names))
-    check_frames(rows)
-    if options.fps is None:
-        raise InputError("a CSV stores no frame rate; pass --fps (G1 Moves: 60, LAFAN1 and Kimodo: 30)")
-    rows[:, ROOT_QPOS:] = rows[:, _joint_columns(header, skeleton)]
-    order = options.quat_order or prove_quat_order(rows, options.fps, skeleton)
-    return Clip(path.stem, as_wxyz(rows, order), options.fps, source=path)
+_BONES_SEED_ROOT = [f"root{kind}{axis}" for kind in ("translate", "rotate") for axis in "xyz"]
+_METRES_PER_CENTIMETRE = 0.01
+_MIN_BONES_SEED_HEIGHT = 3.0  # cm. A pelvis that never rises above this is in metres.
+_QUAT_ORDERS: dict[str, QuatOrder] = {"xyzxyzw": "xyzw", "xyzwxyz": "wxyz"}
 
 
-def _read_table(path: Path, width: int) -> tuple[list[str], np.ndarray]:
-    """The fields of the last line above the numbers, and the numbers [frames, width]."""
-    lines = {
-        number: line
-        for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1)
-        if line.strip(_PADDING) and not line.startswith("#")
-    }
-    header: list[str] = []
-    for number, line in list(lines.items()):
-        separator = next((mark for mark in ";\t," if mark in line), None)
-        fields = _fields(line, separator)
-        # pandas and NumPy write the column numbers as a header when columns have no names.
-        if fields != [str(column) for column in range(width)] and 2 * sum(map(_is_number, fields)) > width:
-            break
-        header = fields
-        del lines[number]
-    else:
-        raise InputError(f"it has no rows of {width} numbers: root position (3), quaternion (4) and joint angles")
+def read(path: Path, options: ReadOptions) -> list[Recording]:
+    widths = [ROOT_QPOS + len(skeleton.joint_names) for skeleton in options.skeletons]
+    header, rows = read_table(path, widths)
+    labels = [bare(label) for label in header]
+    if set(labels) >= set(_BONES_SEED_ROOT):
+        return [_bones_seed(labels, rows, options)]
 
-    try:
-        rows = np.loadtxt([_plain(line, separator) for line in lines.values()], delimiter=separator, ndmin=2)
-    except ValueError:
-        rows = np.empty((0, 0))
-    if rows.shape[1] != width:
-        raise InputError(_first_bad_line(lines, separator, width))
-    return header, rows
+    names = _joint_names(labels[ROOT_QPOS:], options)
+    if names is None and rows.shape[1] not in widths:
+        raise InputError(
+            f"it has {rows.shape[1]} columns; expected {widths[-1]}: "
+            f"root position (3), quaternion (4) and {widths[-1] - ROOT_QPOS} joint angles"
+        )
+    root_pos, root_quat, joint_pos = np.hsplit(rows, [3, ROOT_QPOS])
+    return [Recording("CSV", root_pos, root_quat, joint_pos, quat_order=_quat_order(labels), joint_names=names)]
 
 
-def _plain(line: str, separator: str | None) -> str:
-    """The line without quotes, a trailing separator or decimal commas."""
-    line = line.replace('"', "").rstrip(_PADDING)
-    return line if separator == "," else line.replace(",", ".")
+def _bones_seed(labels: list[str], rows: np.ndarray, options: ReadOptions) -> Recording:
+    """Centimetres and degrees. The root's angles are about the fixed x, y and z axes, in that order."""
+    root_pos, angles = np.hsplit(rows[:, [labels.index(label) for label in _BONES_SEED_ROOT]], 2)
+    if np.abs(root_pos[:, 2]).max() < _MIN_BONES_SEED_HEIGHT:
+        raise InputError(
+            "it has BONES-SEED's header, but its root is too low for centimetres; convert to cm and degrees"
+        )
+    joints = [column for column, label in enumerate(labels) if label not in _BONES_SEED_ROOT]
+    return Recording(
+        "BONES-SEED CSV",
+        root_pos * _METRES_PER_CENTIMETRE,
+        quaternions(angles, lambda finite: Rotation.from_euler("xyz", finite, degrees=True)),
+        np.deg2rad(rows[:, joints]),
+        quat_order="xyzw",
+        is_quat_order_certain=True,
+        joint_order="mujoco",
+        joint_names=_joint_names([labels[column] for column in joints], options),
+    )
 
 
-def _fields(line: str, separator: str | None) -> list[str]:
-    return [field.strip() for field in _plain(line, separator).split(separator)]
+def _joint_names(labels: list[str], options: ReadOptions) -> tuple[str, ...] | None:
+    """None for labels such as q0, q1."""
+    names_a_joint = any(bare(name) in labels for name in options.skeleton.joint_names)
+    return tuple(labels) if names_a_joint else None
 
 
-def _is_number(field: str) -> bool:
-    try:
-        float(field)
-    except ValueError:
-        return False
-    return True
-
-
-def _first_bad_line(lines: dict[int, str], separator: str | None, width: int) -> str:
-    for number, line in lines.items():
-        fields = _fields(line, separator)
-        if len(fields) != width:
-            return (
-                f"line {number} has {len(fields)} columns; expected {width}: "
-                f"root position (3), quaternion (4) and {width - ROOT_QPOS} joint angles"
-            )
-        for column, field in enumerate(fields, start=1):
-            if not _is_number(field):
-                return f"line {number}, column {column} holds {field[:20]!r}; write a number there"
-    return "its numbers cannot be read; write them as plain decimals"
-
-
-def _joint_columns(header: list[str], skeleton: Skeleton) -> list[int]:
-    """Each joint's column: by name where the header names joints, else in the robot's order."""
-    in_order = list(range(ROOT_QPOS, ROOT_QPOS + len(skeleton.joint_names)))
-    if len(header) != in_order[-1] + 1:
-        return in_order
-    named = {_bare(header[column]): column for column in in_order}
-    missing = [name for name in skeleton.joint_names if _bare(name) not in named]
-    if len(missing) == len(in_order):
-        return in_order
-    if missing:
-        raise InputError(f"its header names joints but not {missing[0]}; name all of them or none")
-    return [named[_bare(name)] for name in skeleton.joint_names]
-
-
-def _bare(name: str) -> str:
-    return re.sub(r"joint|dof|[\W_]", "", name.lower())
+def _quat_order(labels: list[str]) -> QuatOrder | None:
+    """From labels that end in their axis, such as x, y, z, qw, qx, qy, qz."""
+    axes = "".join(label[-1:] for label in labels[:ROOT_QPOS])
+    if re.fullmatch("[wxyz]{7}", axes) and axes not in _QUAT_ORDERS:
+        raise InputError(f"its root columns are {', '.join(labels[:ROOT_QPOS])}; put x, y, z first, then xyzw or wxyz")
+    return _QUAT_ORDERS.get(axes)

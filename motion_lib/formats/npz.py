@@ -1,46 +1,62 @@
-"""mjlab's motion files: joint angles and world-frame body poses, in MuJoCo's order, quaternions wxyz."""
+"""Joint angles and world-frame body poses, as mjlab, BeyondMimic and holosoma save them."""
 
+import contextlib
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
-from motion_lib.clip import Clip
-from motion_lib.conventions import check_links_match_joints
 from motion_lib.errors import InputError
-from motion_lib.formats.options import MAX_CLIP_BYTES, ReadOptions
+from motion_lib.formats.recording import MAX_CLIP_BYTES, Recording, numbers, stored_fps, stored_names
+from motion_lib.options import ReadOptions
+from motion_lib.skeleton import ROOT_QPOS
 
-_KEYS = ("joint_pos", "body_pos_w", "body_quat_w")
+_POSE_KEYS = ("joint_pos", "body_pos_w", "body_quat_w")
+_SIDE_KEYS = ("fps", "joint_names", "body_names")
 
 
-def read(path: Path, options: ReadOptions) -> Clip:
+def read(path: Path, options: ReadOptions) -> list[Recording]:
+    """mjlab's and BeyondMimic's files differ only in their order of joints and bodies, which the bodies then prove."""
     arrays = _read_arrays(path)
-    if missing := [key for key in _KEYS if key not in arrays]:
+    if missing := [key for key in _POSE_KEYS if key not in arrays]:
         reason = "no joint angles" if "joint_pos" in missing else "no body poses"
         raise InputError(f"it has {reason} ({', '.join(missing)}); retarget it to the robot and save it as mjlab does")
-    joint_pos, body_pos, body_quat = (arrays[key] for key in _KEYS)
-    frames, joints, links = joint_pos.shape[:1], len(options.skeleton.joint_names), len(options.skeleton.link_names)
-    for key, shape in zip(_KEYS, [(joints,), (links, 3), (links, 4)], strict=True):
-        if arrays[key].shape != frames + shape:
-            raise InputError(f"{key} has shape {arrays[key].shape}; mjlab's layout for this robot is {frames + shape}")
+    joint_pos = numbers(arrays, "joint_pos", "frames", "joints")
+    body_pos = numbers(arrays, "body_pos_w", "frames", "bodies", 3)
+    body_quat = numbers(arrays, "body_quat_w", "frames", body_pos.shape[1], 4)
+    joint_names, body_names = stored_names(arrays, "joint_names"), stored_names(arrays, "body_names") or ()
 
-    fps = arrays["fps"].item() if "fps" in arrays and arrays["fps"].size == 1 else options.fps
-    if fps is None:
-        raise InputError("it stores no frame rate; pass --fps")
-    clip = Clip(path.stem, np.hstack([body_pos[:, 0], body_quat[:, 0], joint_pos]), fps, source=path)
-    check_links_match_joints(clip.qpos, body_pos, options.skeleton)
-    return clip
+    joint_counts = [len(joint_names or skeleton.joint_names) for skeleton in options.skeletons]
+    if joint_pos.shape[1] - ROOT_QPOS in joint_counts and joint_pos.shape[1] not in joint_counts:
+        layout, (root_pos, root_quat, joint_pos) = "holosoma npz", np.hsplit(joint_pos, [3, ROOT_QPOS])
+    else:
+        root = _root_body(body_pos, body_names, options.skeleton.link_names[0])
+        layout, root_pos, root_quat = "npz", body_pos[:, root], body_quat[:, root]
+    fps = stored_fps(arrays)
+    return [Recording(layout, root_pos, root_quat, joint_pos, fps, "wxyz", joint_names=joint_names, body_pos=body_pos)]
+
+
+def _root_body(body_pos: np.ndarray, body_names: tuple[str, ...], root_name: str) -> int:
+    if len(body_names) == body_pos.shape[1]:
+        if root_name not in body_names:
+            raise InputError(f"its body_names lack the root, {root_name}; save it with that body")
+        return body_names.index(root_name)
+    starts_with_world = body_pos.shape[1] > 1 and not body_pos[:, 0].any()
+    return int(starts_with_world)
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Only the numeric arrays that are needed, so that pickled side fields are never opened."""
+    """Only the arrays that are needed. Pickled ones are never opened."""
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
         if unpacked <= MAX_CLIP_BYTES:
-            with np.load(path, allow_pickle=False) as arrays:
-                return {key: arrays[key].astype(np.float64) for key in (*_KEYS, "fps") if key in arrays}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
+            with np.load(path, allow_pickle=False) as stored:
+                arrays = {key: stored[key] for key in _POSE_KEYS if key in stored}
+                for key in _SIDE_KEYS:
+                    with contextlib.suppress(KeyError, ValueError):
+                        arrays[key] = stored[key]
+                return arrays
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own.
         raise InputError(f"it is not an npz archive of numbers ({error}); save it again with numpy.savez") from None
     raise InputError(f"it unpacks to {unpacked >> 20} MiB and the limit is {MAX_CLIP_BYTES >> 20} MiB; split it")

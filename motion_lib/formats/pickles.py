@@ -1,4 +1,4 @@
-"""Pickles without their code: NumPy arrays are rebuilt with checks, and every other class becomes an inert stand-in."""
+"""Pickles without their code: NumPy arrays are rebuilt with checks, and other classes become inert stand-ins."""
 
 import math
 import pickle
@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from motion_lib.errors import InputError
+from motion_lib.formats.recording import check_size
 
 _DATA_MODULES = ("argparse", "collections", "copy_reg", "copyreg", "datetime", "enum", "pathlib", "types")
 # Some versions of Python pickle an enum's member as getattr(class, name).
@@ -28,6 +29,7 @@ class StandIn:
 
 
 def load_pickle(path: Path) -> Any:
+    check_size(path)
     with path.open("rb") as file:
         try:
             return _Unpickler(file, encoding="latin1").load()
@@ -67,7 +69,7 @@ class PickledDType:
 
 
 class PickledArray(np.ndarray):
-    def __setstate__(self, state: tuple[Any, ...]) -> None:  # type: ignore[override]
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         version, shape, pickled, is_fortran, content = state
         if len(content) != math.prod(shape) * (1 if pickled.dtype.hasobject else pickled.dtype.itemsize):
             raise ValueError("an array does not fill its shape")

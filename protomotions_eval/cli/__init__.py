@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli import bench, score
+from protomotions_eval.cli import bench, inspect, pack, score
 
-_COMMANDS = {"score": score, "bench": bench}
+_COMMANDS = {"score": score, "bench": bench, "inspect": inspect, "pack": pack}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,23 +1,31 @@
 """The flags that commands share, and the config overrides that they stand for."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 from motion_lib.errors import InputError
 
+_NAMES = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+_PATHS_HELP = "clip files, folders, globs, lists or packed libraries"
+
 # A flag sets the config key of its own name.
-_FLAGS: dict[str, dict[str, Any]] = {
-    "motions": {
-        "nargs": "+",
-        "action": "extend",
-        "metavar": "PATH",
-        "help": "clip files, folders, globs or .txt lists",
-    },
+_CLIP_FLAGS: dict[str, dict[str, Any]] = {
     "fps": {"type": float, "metavar": "N", "help": "frame rate of files that store none, such as CSV"},
     "quat_order": {
         "choices": ["xyzw", "wxyz"],
-        "help": "quaternion order of CSV files (default: proved from the data)",
+        "help": "quaternion order of files that leave it open (default: proved from the data)",
     },
+    "joint_order": {"choices": ["mujoco", "isaac"], "help": "joint order of files that leave it open"},
+    "trim_start": {"type": int, "metavar": "N", "help": "frames to drop from the start of each clip"},
+    "trim_end": {"type": int, "metavar": "N", "help": "frames to drop from the end of each clip"},
+    "only": _NAMES | {"help": "clips to keep: names, patterns such as 'walk*', or lists such as failed_clips.txt"},
+    "exclude": _NAMES | {"help": "clips to leave out, given as for --only"},
+    "skip_bad": {"action": "store_true", "default": None, "help": "go on without the files that cannot be used"},
+}
+_FLAGS: dict[str, dict[str, Any]] = {
+    "motions": {"nargs": "+", "action": "extend", "metavar": "PATH", "help": _PATHS_HELP},
+    **_CLIP_FLAGS,
     "criteria": {
         "metavar": "A,B",
         "help": "rules, the first primary: protomotions-g1 (default), protomotions, phc, sonic, beyondmimic, fall",
@@ -31,8 +39,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
-    for key, options in _FLAGS.items():
-        parser.add_argument("--" + key.replace("_", "-"), **options)
+    _add_flags(parser, _FLAGS)
     parser.add_argument("--config", metavar="FILE", help="YAML settings; flags override them")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="any config key, such as stop_at_failure=false"
@@ -48,4 +55,25 @@ def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
         if not equals or key in ("policy", "out", "config", "progress"):
             raise InputError(f"--set {assignment}: expected KEY=VALUE with a config key")
         settings[key] = parse_yaml(value, f"--set {key}")
-    return settings | {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    return settings | _given(arguments, _FLAGS)
+
+
+def add_clip_arguments(parser: argparse.ArgumentParser) -> None:
+    """For commands that read clips without a policy."""
+    parser.add_argument("paths", nargs="+", metavar="PATH", help=_PATHS_HELP)
+    _add_flags(parser, _CLIP_FLAGS)
+    parser.add_argument("--control-fps", type=float, default=50.0, metavar="N", help="the policy's rate (default: 50)")
+
+
+def clip_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `load_motions`."""
+    return _given(arguments, [*_CLIP_FLAGS, "control_fps"])
+
+
+def _add_flags(parser: argparse.ArgumentParser, flags: dict[str, dict[str, Any]]) -> None:
+    for key, options in flags.items():
+        parser.add_argument("--" + key.replace("_", "-"), **options)
+
+
+def _given(arguments: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(arguments, key)) is not None}

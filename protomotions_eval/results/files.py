@@ -5,12 +5,14 @@ import io
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from motion_lib.errors import InputError
+from motion_lib.lists import list_line
 from protomotions_eval.results.result import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -29,7 +31,7 @@ def save_result(result: Result, folder: str | Path) -> None:
     """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`."""
     folder = Path(folder)
     prepare_folder(folder)
-    failed = "".join(f"{clip.source or clip.name}\n" for clip in result.failed_clips)
+    failed = "".join(f"{list_line(clip)}\n" for clip in result.failed_clips)
     texts = {
         "episodes.csv": _as_csv(result.episodes.columns()),
         "failed_clips.txt": failed,
@@ -39,14 +41,23 @@ def save_result(result: Result, folder: str | Path) -> None:
 
 
 def write_atomically(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """No file is replaced until all are on disk, so a full disk or a kill while writing leaves the earlier ones."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
+    with staged(folder, contents.keys()) as staging:
         for name, content in contents.items():
-            with Path(staging, name).open("wb") as file:
-                file.write(content)
-                file.flush()
+            (staging / name).write_bytes(content)
+
+
+@contextmanager
+def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
+    """Yields a place to write these files of `folder`.
+
+    No file is replaced until all are on disk, so a full disk or a kill while writing leaves the earlier ones.
+    """
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
+        yield Path(staging)
+        for name in names:
+            with Path(staging, name).open("r+b") as file:
                 os.fsync(file.fileno())
-        for name in contents:
+        for name in names:
             Path(staging, name).replace(folder / name)
 
 

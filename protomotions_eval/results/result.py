@@ -11,7 +11,7 @@ from protomotions_eval.results.statistics import wilson_interval
 
 FORMAT_VERSION = 1
 NON_FINITE_REASON = "non_finite"
-VERDICT_COLUMNS = ("clip", "repeat", "success", "failure", "steps", "steps_total", "capped", "progress")
+VERDICT_COLUMNS = ("clip", "repeat", "success", "failure", "steps", "steps_total", "capped", "progress", "defects")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,8 @@ class Episodes:
         """The table of `episodes.csv`. `pandas.DataFrame` takes it as it is."""
         primary, names = self.primary, np.array([clip.name for clip in self.clips])
         verdict = (primary.success, primary.failure, primary.steps, self.clip_steps, self.capped)
-        values = (names, self.repeats, *verdict, primary.steps / self.frame_limits)
+        defects = np.array([" ".join(defect.kind for defect in clip.defects) for clip in self.clips])
+        values = (names, self.repeats, *verdict, primary.steps / self.frame_limits, defects)
         columns = dict(zip(VERDICT_COLUMNS, values, strict=True))
         columns |= {name: metric.means for name, metric in self.metrics.items()}
         for rule, verdicts in list(self.verdicts.items())[1:]:
@@ -141,6 +142,7 @@ class Result:
             for name, verdicts in episodes.verdicts.items()
         }
         rule = next(iter(rules))
+        defects = {clip.name: dict(clip.defects) for clip in episodes.clips if clip.defects}
         return {
             "format_version": FORMAT_VERSION,
             "rule": rule,
@@ -149,9 +151,12 @@ class Result:
             "num_clips": num_clips,
             "max_steps": self.provenance["evaluator"]["max_steps"],
             "num_capped": int(episodes.capped.sum()),
+            "num_defective": len(defects),
+            "num_defective_failed": sum(bool(clip.defects) for clip in self.failed_clips),
             "rules": rules,
             "metrics": {name: metric.summary(episodes.primary.success) for name, metric in episodes.metrics.items()},
             "duplicates": {clip.name: list(clip.aliases) for clip in episodes.clips if clip.aliases},
+            "defects": defects,
             "effort": asdict(self.effort),
             "provenance": self.provenance,
         }

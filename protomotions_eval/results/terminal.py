@@ -58,6 +58,13 @@ def print_result(result: Result) -> None:
         out.print(f"{summary['num_capped']:,} episodes were capped at {summary['max_steps']:,} steps.")
     if duplicates := sum(map(len, summary["duplicates"].values())):
         out.print(f"{duplicates:,} clips repeat another's content and were not scored again.")
+    if summary["num_defective"]:
+        defective, failed = summary["num_defective"], summary["num_defective_failed"]
+        out.print(
+            f"{defective:,} clips have defects of their own, and {failed:,} of those failed; `inspect` shows them."
+        )
+    if skipped := origin.get("skipped_files"):
+        out.print(f"{len(skipped):,} files could not be used and were skipped; summary.json lists them.")
     if not origin["repeatable"]:
         out.print("This run is not repeatable to the bit.")
     out.print(f"{effort.scored_steps:,} steps in {effort.seconds:.1f} s on {origin['engine']}, {origin['device']}.")

@@ -1,0 +1,113 @@
+"""A clip as its file holds it."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from motion_lib.errors import InputError
+from motion_lib.options import QuatOrder
+from motion_lib.skeleton import JointOrder
+
+MAX_CLIP_BYTES = 512 * 2**20
+"""The most that one clip may hold, on disk or unpacked. An hour of the G1 at 120 fps is 150 MB as CSV."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """Arrays are in metres and radians, z up, and may be views of a mapped file. None: the file does not say."""
+
+    format: str
+    root_pos: np.ndarray
+    """[frames, 3]"""
+    root_quat: np.ndarray
+    """[frames, 4]"""
+    joint_pos: np.ndarray
+    """[frames, joints]"""
+    fps: float | None = None
+    quat_order: QuatOrder | None = None
+    joint_order: JointOrder | None = None
+    joint_names: tuple[str, ...] | None = None
+    body_pos: np.ndarray | None = None
+    """[frames, bodies, 3], in any order. They are evidence of the conventions and are never played."""
+    bodies_in_root_frame: bool = False
+    qvel: np.ndarray | None = None
+    """[frames, 6 + joints], only where a policy was trained on these very velocities."""
+    is_quat_order_certain: bool = False
+    """True where the reader made the quaternions, or a program that knows no other order did."""
+    name: str | None = None
+    """The clip's name within a library file."""
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        arrays = (self.root_pos, self.root_quat, self.joint_pos, self.body_pos, self.qvel)
+        if len(lengths := {len(array) for array in arrays if array is not None}) > 1:
+            raise InputError(f"its arrays have {min(lengths)} to {max(lengths)} frames; save them at one length")
+        if self.joint_names is not None and len(self.joint_names) != self.joint_pos.shape[1]:
+            raise InputError(
+                f"it names {len(self.joint_names)} joints and has {self.joint_pos.shape[1]}; save it again"
+            )
+
+
+def check_size(path: Path, limit: int = MAX_CLIP_BYTES) -> None:
+    if path.stat().st_size > limit:
+        raise InputError(f"it is larger than the limit of {limit >> 20} MiB; split it")
+
+
+def numbers(fields: Mapping[str, Any], key: str, *shape: int | str) -> np.ndarray:
+    """A field as an array of `shape`, in which a word stands for any length. Tensors and arrays are not copied."""
+    if key not in fields:
+        raise InputError(f"it has no {key}; save it again with that field")
+    value = fields[key]
+    # A few bytes of pickle can repeat one row without end.
+    if _count(value) * np.float32().nbytes > MAX_CLIP_BYTES and isinstance(value, list | tuple):
+        raise InputError(f"{key} unpacks to more than the limit of {MAX_CLIP_BYTES >> 20} MiB; split it")
+    try:
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.array(None)
+    expected = f"[{', '.join(map(str, shape))}]"
+    if array.dtype.kind not in "fiu":
+        raise InputError(f"{key} is not an array of numbers; expected shape {expected}")
+    fits = (size == want or (isinstance(want, str) and size > 0) for size, want in zip(array.shape, shape, strict=True))
+    if array.ndim != len(shape) or not all(fits):
+        raise InputError(f"{key} has shape {list(array.shape)}; expected {expected}")
+    return array
+
+
+def stored_fps(fields: Mapping[str, Any]) -> float | None:
+    if fields.get("fps") is None:
+        return None
+    rank = getattr(fields["fps"], "ndim", int(isinstance(fields["fps"], list)))
+    return float(numbers(fields, "fps", *[1] * rank).item())
+
+
+def stored_names(fields: Mapping[str, Any], key: str) -> tuple[str, ...] | None:
+    names = fields.get(key)
+    names = names.tolist() if isinstance(names, np.ndarray) else names
+    if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
+        return tuple(names)
+    return None
+
+
+def quaternions(angles: np.ndarray, rotation: Callable[[np.ndarray], Rotation]) -> np.ndarray:
+    """xyzw quaternions from [frames, 3]. A frame that is not finite stays so, to be trimmed or reported by number."""
+    is_finite = np.isfinite(angles).all(axis=1, keepdims=True)
+    return np.where(is_finite, rotation(np.where(is_finite, angles, 0.0)).as_quat(), np.nan)
+
+
+def bare(name: str) -> str:
+    """A joint's or a column's name without its unit and the affixes in which tools differ."""
+    return re.sub(r"\(.*\)|\[\D*\]|joint|dof|[\W_]", "", name.lower())
+
+
+def _count(value: Any, depth: int = 3) -> float:
+    """The numbers in nested lists, judged by their first items."""
+    if isinstance(value, list | tuple) and value:
+        return len(value) * _count(value[0], depth - 1) if depth else math.inf
+    return math.prod(getattr(value, "shape", ()))

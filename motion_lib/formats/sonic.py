@@ -1,0 +1,37 @@
+"""SONIC's reference folders: a CSV for each quantity, at 50 Hz, in Isaac's order, quaternions wxyz."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from motion_lib.errors import InputError, blamed_on
+from motion_lib.formats.recording import Recording
+from motion_lib.formats.table import read_table
+from motion_lib.options import ReadOptions
+
+_FPS = 50.0
+
+
+def read(path: Path, options: ReadOptions) -> list[Recording]:
+    joint_pos, body_pos, body_quat = (_table(path / f"{name}.csv") for name in ("joint_pos", "body_pos", "body_quat"))
+    if body_pos.shape[1] % 3 or body_quat.shape[1] % 4:
+        raise InputError("body_pos.csv needs 3 columns for each body and body_quat.csv 4; export it again")
+    body_pos, body_quat = body_pos.reshape(len(body_pos), -1, 3), body_quat.reshape(len(body_quat), -1, 4)
+
+    metadata = path / "metadata.txt"
+    text = metadata.read_text("utf-8-sig") if metadata.exists() else ""
+    listed = re.search(r"Body part indexes:\s*\[([\d\s,]*)\]", text)
+    bodies = re.findall(r"\d+", listed[1]) if listed else ["0"]
+    if "0" not in bodies[: min(body_pos.shape[1], body_quat.shape[1])]:
+        raise InputError("metadata.txt does not list the root, body 0, among its bodies; export it with that body")
+    root = bodies.index("0")
+    rate = re.search(r"^fps:\s*(\d+\.?\d*)", text, re.IGNORECASE | re.MULTILINE)
+    fps = float(rate[1]) if rate else _FPS
+    root_pos, root_quat = body_pos[:, root], body_quat[:, root]
+    return [Recording("SONIC folder", root_pos, root_quat, joint_pos, fps, "wxyz", "isaac", body_pos=body_pos)]
+
+
+def _table(file: Path) -> np.ndarray:
+    with blamed_on(file.name):
+        return read_table(file)[1]

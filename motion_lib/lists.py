@@ -1,0 +1,122 @@
+"""Files that name clip files: YAML manifests, and text lists such as `failed_clips.txt`."""
+
+import difflib
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from motion_lib.errors import InputError
+from motion_lib.formats.recording import check_size
+from motion_lib.library import ClipInfo
+from motion_lib.options import Entry, Stated
+
+SUFFIXES = (".txt", ".yaml", ".yml")
+_MAX_BYTES = 64 * 2**20
+_MAX_DEPTH = 16
+# ProtoMotions' and TWIST2's bookkeeping. ProtoMotions cuts sub_motions when it makes a .motion file, not on loading.
+_NOTES = ("idx", "description", "sub_motions")
+
+Settings = TypeVar("Settings", bound=Stated)
+
+
+class ClipList(NamedTuple):
+    defaults: Stated
+    entries: list[tuple[Path, Entry]]
+
+
+def read_list(path: Path) -> ClipList:
+    """Relative paths start at the list's folder."""
+    check_size(path, _MAX_BYTES)
+    found = _read_lines(path) if path.suffix.lower() == ".txt" else _read_manifest(path)
+    if not found.entries:
+        raise InputError("this list names no clips; add at least one")
+    return found
+
+
+def list_line(clip: ClipInfo) -> str:
+    """The line of a text list that gives this clip again, without any flag."""
+    if clip.source is None:
+        return clip.name
+    settings = {} if clip.entry is None else clip.entry.said()
+    if clip.name != settings.get("clip", clip.source.stem):
+        settings["name"] = clip.name
+    return f"{clip.source}\t{json.dumps(settings)}" if settings else str(clip.source)
+
+
+def _read_lines(path: Path) -> ClipList:
+    """A path a line, and after a tab, if there is any more to say, a manifest's entry as JSON."""
+    entries = []
+    for number, line in enumerate(path.read_text("utf-8-sig", "surrogateescape").splitlines(), start=1):
+        file, _, settings = line.strip().partition("\t")
+        if not file or file.startswith("#"):
+            continue
+        try:
+            fields = dict(json.loads(settings or "{}"))
+        except (ValueError, TypeError, RecursionError):
+            raise InputError(f'line {number}: after a tab, expected settings such as {{"fps": 30}}') from None
+        entries.append((_locate(file.strip('"'), path.parent), _validated(Entry, fields, f"line {number}")))
+    return ClipList(Stated(), entries)
+
+
+def _read_manifest(path: Path) -> ClipList:
+    content = _parse_yaml(path.read_bytes())
+    top = dict(content) if isinstance(content, dict) else {"motions": content}
+    motions, root = top.pop("motions", None), top.pop("root_path", "")
+    if not isinstance(motions, list) or not isinstance(root, str):
+        raise InputError("it is not a list of clips; expected `motions:` and under it lines such as `- file: walk.csv`")
+    folder, entries = _locate(root, path.parent), []
+    for number, item in enumerate(motions, start=1):
+        fields = dict(item) if isinstance(item, dict) else {"file": item}
+        file = fields.pop("file", None)
+        if not file or not isinstance(file, str):
+            raise InputError(f"entry {number} names no file; write it as `- file: walk.csv`")
+        if fields.get("sub_motions") and not file.lower().endswith(".motion"):
+            raise InputError(f"entry {number}: sub_motions are not cut from a file; use trim_start and trim_end")
+        entries.append((_locate(file, folder), _validated(Entry, fields, f"entry {number}")))
+    return ClipList(_validated(Stated, top, "at its top"), entries)
+
+
+def _locate(file: str, folder: Path) -> Path:
+    """A list that was written on Windows has backslashes."""
+    return folder / Path(file.replace("\\", "/")).expanduser()
+
+
+def _validated(schema: type[Settings], fields: dict[str, Any], place: str) -> Settings:
+    try:
+        return schema.model_validate({key: value for key, value in fields.items() if key not in _NOTES})
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        raise InputError(f"{place}: {key}: {problem['msg']}")
+    close = difflib.get_close_matches(key.lower(), schema.model_fields, n=1)
+    fix = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(schema.model_fields)}"
+    raise InputError(f"{place}: unknown key {key!r}; {fix}")
+
+
+class _Loader(yaml.CBaseLoader):
+    """Builds only lists, dicts and text, so a clip called `001` or `no` keeps its name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping = super().construct_mapping(node, deep)
+        # A forgotten dash would otherwise drop the clip above it.
+        if len(mapping) < len(node.value):
+            raise InputError(f"the block at line {node.start_mark.line + 1} repeats a key; start each clip with a dash")
+        return mapping
+
+
+def _parse_yaml(text: bytes) -> Any:
+    try:
+        # The fast loader recurses in C, where deep nesting would crash the process.
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_DEPTH:
+                raise InputError(f"it nests deeper than the limit of {_MAX_DEPTH} levels; write a flat list of clips")
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None

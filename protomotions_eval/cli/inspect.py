@@ -1,0 +1,74 @@
+"""Show what clip files hold, how they are read, and their defects."""
+
+import argparse
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from motion_lib.errors import refuse_files
+from protomotions_eval.cli.settings import add_clip_arguments, clip_settings
+
+if TYPE_CHECKING:
+    from motion_lib.library import MotionLib
+
+_FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_clip_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from motion_lib.library import MotionLib
+    from protomotions_eval.motions import inspect_motions
+
+    found = inspect_motions(arguments.paths, **clip_settings(arguments))
+    has_rows = found.clips or not found.problems
+    clips = _rows(MotionLib(found.clips, arguments.control_fps)) if has_rows else []
+    passed_over = [str(path) for path in dict.fromkeys(found.passed_over)]
+    if arguments.json:
+        report = {"clips": clips, "bad_files": found.problems, "not_clips": passed_over}
+        print(json.dumps({"format_version": _FORMAT_VERSION} | report, indent=2))
+    elif clips:
+        notes = [f"Not a clip: {path}" for path in passed_over]
+        notes += [f"Skipped {problem}" for problem in found.problems if arguments.skip_bad]
+        print("\n".join([*_table(clips), "", *notes, _totals(clips)]).encode(errors="backslashreplace").decode())
+    if not (arguments.skip_bad and clips):
+        refuse_files(found.problems)
+
+
+def _rows(library: "MotionLib") -> list[dict[str, Any]]:
+    return [
+        {
+            "name": clip.name,
+            "source": str(clip.source),
+            "seconds": steps / library.fps,
+            "weight": weight,
+            "reading": clip.reading,
+            "duplicates": list(clip.aliases),
+            "defects": dict(clip.defects),
+            "sha256": clip.digest,
+        }
+        for clip, steps, weight in zip(library.clips, library.steps.tolist(), library.weights.tolist(), strict=True)
+    ]
+
+
+def _table(clips: list[dict[str, Any]]) -> list[str]:
+    """Plain lines, which grep can search and which print at once for a hundred thousand clips."""
+    width = max(len("Clip"), *(len(clip["name"]) for clip in clips))
+    lines = [f"{'Clip':{width}}  Seconds  Weight  Read as"]
+    for clip in clips:
+        lines.append(f"{clip['name']:{width}}  {clip['seconds']:7.2f}  {clip['weight']:6.3g}  {clip['reading']}")
+        lines += [f"  duplicate: {name}" for name in clip["duplicates"]]
+        lines += [f"  {kind}: {detail}" for kind, detail in clip["defects"].items()]
+    return lines
+
+
+def _totals(clips: list[dict[str, Any]]) -> str:
+    minutes = sum(clip["seconds"] for clip in clips) / 60
+    duplicates = sum(len(clip["duplicates"]) for clip in clips)
+    defective = sum(bool(clip["defects"]) for clip in clips)
+    kinds = ", ".join(f"{kind} {count:,}" for kind, count in Counter(k for it in clips for k in it["defects"]).items())
+    totals = f"Clips: {len(clips):,} ({minutes:,.1f} min). Duplicates: {duplicates:,}. With defects: {defective:,}"
+    return f"{totals} ({kinds})." if kinds else f"{totals}."

@@ -1,0 +1,145 @@
+"""Loading, inspecting and packing clips."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat
+
+from motion_lib import packed
+from motion_lib.clip import check_fps
+from motion_lib.errors import InputError
+from motion_lib.library import MotionLib
+from motion_lib.options import QuatOrder, ReadOptions, Stated
+from motion_lib.reading import Findings, load_library, read_sources
+from motion_lib.selection import Selection
+from motion_lib.selection import split as split_by_content
+from motion_lib.skeleton import JointOrder
+from motion_lib.sources import find_sources, names_from
+from protomotions_eval.config import Config
+from protomotions_eval.results.files import prepare_folder, staged
+from protomotions_eval.robot.robot import Robot, g1
+
+Paths = str | Path | Iterable[str | Path]
+
+_log = logging.getLogger(__name__)
+
+
+def _as_list(paths: Any) -> Any:
+    return [paths] if isinstance(paths, str | Path) else paths
+
+
+def _as_texts(names: Any) -> list[str] | None:
+    """YAML reads a name such as 12 as a number."""
+    if names is None:
+        return None
+    return [str(name) for name in (names if isinstance(names, list | tuple | set) else [names])]
+
+
+class MotionsConfig(Config):
+    motions: Annotated[tuple[Path, ...] | None, BeforeValidator(_as_list)] = None
+    """Files, folders, globs and lists. None: the clip that is embedded in the policy."""
+    fps: PositiveFloat | None = None
+    """The frame rate of files that store none. It is never guessed."""
+    quat_order: QuatOrder | None = None
+    """The quaternion order of files that leave it open. None: proved from each file's motion, or asked for."""
+    joint_order: JointOrder | None = None
+    """The joint order of files that leave it open. None: MuJoCo's, unless the joints' limits speak against it."""
+    trim_start: NonNegativeInt = 0
+    """Frames to drop from the start of each clip, at its file's rate."""
+    trim_end: NonNegativeInt = 0
+    only: Annotated[tuple[str, ...] | None, BeforeValidator(_as_texts)] = None
+    """The clips to keep: names, shell patterns, and lists such as `failed_clips.txt`. None: all."""
+    exclude: Annotated[tuple[str, ...] | None, BeforeValidator(_as_texts)] = None
+    """The clips to leave out, given as for `only`."""
+    skip_bad: bool = False
+    """Whether to go on without the files that cannot be used. They are listed either way."""
+
+    def clip_settings(self) -> dict[str, Any]:
+        """The keywords for `load_motions`."""
+        return {key: getattr(self, key) for key in MotionsConfig.model_fields if key != "motions"}
+
+
+def load_motions(
+    motions: Paths, *, control_fps: float = 50.0, robot: Robot | None = None, **settings: Any
+) -> MotionLib:
+    """The distinct clips in files, folders, globs and lists, at the control rate.
+
+    Args:
+        robot: None: the G1. One that has only some of the G1's joints also takes the G1's clips.
+        settings: `MotionsConfig` keys, such as `fps` and `quat_order`.
+
+    Raises:
+        InputError: With a line for each file that cannot be used.
+    """
+    return _load(motions, control_fps, robot, settings)
+
+
+def inspect_motions(
+    motions: Paths, *, control_fps: float = 50.0, robot: Robot | None = None, **settings: Any
+) -> Findings:
+    """The clips that `load_motions` would read and the files that it would refuse, without refusing them."""
+    _, options, defaults = _prepare(control_fps, robot, settings)
+    return read_sources(*find_sources(_as_list(motions), defaults), options)
+
+
+def pack(
+    motions: Paths,
+    out: str | Path,
+    *,
+    split: Mapping[str, float] | None = None,
+    seed: int = 0,
+    control_fps: float = 50.0,
+    robot: Robot | None = None,
+    **settings: Any,
+) -> dict[Path, MotionLib]:
+    """Writes the distinct clips to one library file, and returns each file that it wrote with its clips.
+
+    Args:
+        out: A path that ends in `.motionlib`.
+        split: Each part's share of the clips. The part `test` of `all.motionlib` goes to `all.test.motionlib`.
+        seed: The seed of the split.
+        settings: As for `load_motions`.
+    """
+    out = Path(out).expanduser()
+    if out.suffix != packed.SUFFIX or out.is_dir():
+        raise InputError(f"{out}: expected the name of a file that ends in {packed.SUFFIX}")
+    if odd := [part for part in split or () if not re.fullmatch(r"[\w-]+", part)]:
+        raise InputError(f"the split's part {odd[0]!r} goes into a file's name; use letters, digits, - and _")
+    files = {part: out.with_suffix(f".{part}{packed.SUFFIX}") for part in split or ()}
+    prepare_folder(out.parent)
+
+    # An earlier pack in the folder of its own clips would bring back those that have since been changed or removed.
+    earlier = [Path(os.path.abspath(file)) for file in (out, *files.values())]  # noqa: PTH100
+    whole = _load(motions, control_fps, robot, settings, earlier)
+    libraries = {out: whole}
+    if split is not None:
+        parts = split_by_content([clip.digest for clip in whole.clips], split, seed)
+        libraries = {files[part]: MotionLib(map(whole.stored, ids), whole.fps) for part, ids in parts.items()}
+    with staged(out.parent, [file.name for file in libraries]) as staging:
+        for file, library in libraries.items():
+            packed.save_packed(library, (robot or g1()).joint_names, staging / file.name)
+    return libraries
+
+
+def _load(
+    motions: Paths, control_fps: float, robot: Robot | None, settings: dict[str, Any], avoid: Iterable[Path] = ()
+) -> MotionLib:
+    config, options, defaults = _prepare(control_fps, robot, settings)
+    library = load_library(_as_list(motions), options, defaults, skip_bad=config.skip_bad, avoid=list(avoid))
+    for problem in library.skipped:
+        _log.warning("skipped %s", problem)
+    return library
+
+
+def _prepare(
+    control_fps: float, robot: Robot | None, settings: dict[str, Any]
+) -> tuple[MotionsConfig, ReadOptions, Stated]:
+    check_fps(control_fps)
+    config = MotionsConfig.load(overrides=settings)
+    selection = Selection(*(None if names is None else names_from(names) for names in (config.only, config.exclude)))
+    defaults = Stated(**config.model_dump(include=set(Stated.model_fields)))
+    return config, ReadOptions(robot or g1(), control_fps, g1(), selection), defaults
