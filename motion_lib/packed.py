@@ -39,10 +39,14 @@ def save_packed(library: MotionLib, joint_names: Sequence[str], path: Path) -> N
     index = json.dumps({"fps": float(library.fps), "joint_names": list(joint_names), "clips": clips})
     arrays = library.tables._asdict() | {"index": np.frombuffer(index.encode(), np.uint8)}
     tensors = {name: np.ascontiguousarray(array, _DTYPES[name]) for name, array in arrays.items()}
+    # safetensors makes a file that only its owner can read. A library is shared like any other file.
+    path.touch()
+    usual_mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
     except SafetensorError as error:
         raise OSError(f"cannot write {path.name}: {error}") from None
+    path.chmod(usual_mode)
 
 
 def open_packed(path: Path) -> tuple[MotionLib, tuple[str, ...]]:
