@@ -9,13 +9,15 @@ from scipy.spatial.transform import Rotation
 from motion_lib.errors import InputError
 from motion_lib.formats.recording import Recording, bare, quaternions
 from motion_lib.formats.table import read_table
-from motion_lib.options import QuatOrder, ReadOptions
+from motion_lib.options import ReadOptions
 from motion_lib.skeleton import ROOT_QPOS
 
 _BONES_SEED_ROOT = [f"root{kind}{axis}" for kind in ("translate", "rotate") for axis in "xyz"]
 _METRES_PER_CENTIMETRE = 0.01
 _MIN_BONES_SEED_HEIGHT = 3.0  # cm. A pelvis that never rises above this is in metres.
-_QUAT_ORDERS: dict[str, QuatOrder] = {"xyzxyzw": "xyzw", "xyzwxyz": "wxyz"}
+_POSITION_LABEL = "(root|base|pelvis)?(p|pos|position|t|trans)?"
+_QUAT_LABEL = "(root|base|pelvis)?(q|quat|rot|ori|orientation)"
+_ROOT_LABELS = [*(_POSITION_LABEL + axis for axis in "xyz"), *(_QUAT_LABEL + axis for axis in "wxyz")]
 
 
 def read(path: Path, options: ReadOptions) -> list[Recording]:
@@ -25,6 +27,10 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     if set(labels) >= set(_BONES_SEED_ROOT):
         return [_bones_seed(labels, rows, options)]
 
+    root = _root_columns(labels)
+    if root is not None:
+        columns = root + [column for column in range(len(labels)) if column not in root]
+        labels, rows = [labels[column] for column in columns], rows[:, columns]
     names = _joint_names(labels[ROOT_QPOS:], options)
     if names is None and rows.shape[1] not in widths:
         raise InputError(
@@ -32,7 +38,7 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
             f"root position (3), quaternion (4) and {widths[-1] - ROOT_QPOS} joint angles"
         )
     root_pos, root_quat, joint_pos = np.hsplit(rows, [3, ROOT_QPOS])
-    return [Recording("CSV", root_pos, root_quat, joint_pos, quat_order=_quat_order(labels), joint_names=names)]
+    return [Recording("CSV", root_pos, root_quat, joint_pos, quat_order="wxyz" if root else None, joint_names=names)]
 
 
 def _bones_seed(labels: list[str], rows: np.ndarray, options: ReadOptions) -> Recording:
@@ -61,9 +67,7 @@ def _joint_names(labels: list[str], options: ReadOptions) -> tuple[str, ...] | N
     return tuple(labels) if names_a_joint else None
 
 
-def _quat_order(labels: list[str]) -> QuatOrder | None:
-    """From labels that end in their axis, such as x, y, z, qw, qx, qy, qz."""
-    axes = "".join(label[-1:] for label in labels[:ROOT_QPOS])
-    if re.fullmatch("[wxyz]{7}", axes) and axes not in _QUAT_ORDERS:
-        raise InputError(f"its root columns are {', '.join(labels[:ROOT_QPOS])}; put x, y, z first, then xyzw or wxyz")
-    return _QUAT_ORDERS.get(axes)
+def _root_columns(labels: list[str]) -> list[int] | None:
+    """The columns of x, y, z and a wxyz quaternion, if the labels tell all seven."""
+    matches = [[column for column, label in enumerate(labels) if re.fullmatch(it, label)] for it in _ROOT_LABELS]
+    return [found[0] for found in matches] if all(len(found) == 1 for found in matches) else None

@@ -7,6 +7,7 @@ import numpy as np
 
 from motion_lib.errors import InputError
 from motion_lib.formats.recording import bare, check_size
+from motion_lib.skeleton import ROOT_QPOS
 
 _PADDING = ' \t,;"'
 _COUNTER_LABELS = (
@@ -37,10 +38,11 @@ def read_table(path: Path, widths: Collection[int] = ()) -> tuple[list[str], np.
     first = next((i for i, (_, line) in enumerate(lines) if _is_row(line)), None)
     if first is None:
         raise InputError("it has no rows of numbers; expected one row a frame")
-    body = {number: line for number, line in lines[first:] if not line.startswith("#")}
+    body = {number: line for number, line in lines[first:] if not _is_comment(line)}
     separator = _separator(lines[first][1])
+    plain = [_plain(line, separator) for line in body.values()]
     try:
-        rows = np.loadtxt([_plain(line, separator) for line in body.values()], delimiter=separator, ndmin=2)
+        rows = np.loadtxt(plain, delimiter=separator, comments=None, ndmin=2)
     except ValueError:
         raise InputError(_first_bad_line(body, separator)) from None
 
@@ -60,9 +62,14 @@ def _is_row(line: str) -> bool:
     fields = _fields(line)
     # pandas writes the column numbers as a header when columns have no names.
     labels = [field for field in fields if field]
-    if line.startswith("#") or labels == [str(column) for column in range(len(labels))]:
+    if _is_comment(line) or labels == [str(column) for column in range(len(labels))]:
         return False
     return sum(map(_is_number, fields)) >= max(_MIN_COLUMNS, len(fields) / 2)
+
+
+def _is_comment(line: str) -> bool:
+    """A row that starts with a spreadsheet's #N/A is a broken frame, which must not vanish."""
+    return line.startswith("#") and sum(map(_is_number, _fields(line))) < ROOT_QPOS
 
 
 def _is_even(column: np.ndarray) -> bool:
