@@ -53,7 +53,7 @@ class MimicMotionManager(Stateful):
         self.bins = TimeBins(motion_lib)
         self._bin_starts = ints(self.bins.starts, device)
         self._bin_cumulative = torch.empty(self.bins.starts[-1], device=device)
-        self.set_weights(getattr(motion_lib, "weights", np.ones(len(motion_lib))))
+        self.set_weights(motion_lib.weights)
         self.set_start_chances(self.bins.uniform)
         self._allocate(num_envs)
 
