@@ -6,11 +6,14 @@ from .benchmark import bench as bench
 from .env.motion_manager import MimicMotionManager as MimicMotionManager
 from .env.state import TrackingState as TrackingState
 from .env.tracking import TrackingEnv as TrackingEnv
+from .env.variations import Variations as Variations
 from .evaluator.base import Agent as Agent
 from .evaluator.base import BaseEvaluator as BaseEvaluator
 from .evaluator.base import FrozenAgent as FrozenAgent
 from .evaluator.config import EvaluatorConfig as EvaluatorConfig
 from .evaluator.mimic import MimicEvaluator as MimicEvaluator
+from .evaluator.periodic import PeriodicEvaluation as PeriodicEvaluation
+from .evaluator.reweighting import ReweightingConfig as ReweightingConfig
 from .evaluator.rollout import MimicEpisodeContext as MimicEpisodeContext
 from .evaluator.rules import Rule as Rule
 from .evaluator.scheduler import Progress as Progress

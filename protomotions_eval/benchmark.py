@@ -13,6 +13,7 @@ import torch
 from pydantic import Field
 
 from motion_lib.clip import Clip
+from motion_lib.demo import demo_clips
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from protomotions_eval.env.tracking import TrackingEnv
@@ -20,7 +21,9 @@ from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.evaluator.scheduler import Progress
+from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.policies.policy import Policy
+from protomotions_eval.robot.robot import g1
 from protomotions_eval.runtime.graph import CapturedStep
 from protomotions_eval.scoring import Paths, ScoreConfig, open_inputs
 from protomotions_eval.sim import batch_size
@@ -58,13 +61,20 @@ class Benchmark:
 
 
 def bench(
-    policy: str | Path | Policy,
+    policy: str | Path | Policy | None = None,
     motions: Paths | MotionLib | list[Clip] | None = None,
     *,
     config: str | Path | None = None,
     **settings: Any,
 ) -> Benchmark:
-    """Times an evaluation of two windows an env, cut from all over the clips. The arguments are those of `score`."""
+    """Times an evaluation of two windows an env, cut from all over the clips.
+
+    The arguments are those of `score`. Without a policy, the shipped tracker is timed, by default on the demo clips.
+    """
+    if policy is None:
+        policy = SHIPPED_TRACKER
+        if motions is None and config is None:
+            motions = demo_clips(g1())
     policy, motion_lib, options = open_inputs(BenchConfig, policy, motions, config, settings)
     episodes = _EPISODES_PER_ENV * batch_size(options)
     windows = MotionLib(cut_windows(motion_lib, episodes, options.steps, options.seed), motion_lib.fps)

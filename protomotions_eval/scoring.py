@@ -23,6 +23,8 @@ from protomotions_eval.sim import SimConfig
 class ScoreConfig(EvaluatorConfig, SimConfig, MotionsConfig):
     """Every key of `score`: the same in YAML, on the command line and in Python."""
 
+    reweighting: None = None
+
 
 def score(
     policy: str | Path | Policy,

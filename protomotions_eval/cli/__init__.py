@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli import bench, inspect, pack, score
+from protomotions_eval.cli import bench, demo, inspect, pack, score, train
 
-_COMMANDS = {"score": score, "bench": bench, "inspect": inspect, "pack": pack}
+_COMMANDS = {"score": score, "train": train, "demo": demo, "bench": bench, "inspect": inspect, "pack": pack}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,5 +34,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", *message.splitlines(), file=sys.stderr)
+    print("error:", message, file=sys.stderr)
     return status

@@ -8,7 +8,9 @@ from protomotions_eval.cli.settings import add_setting_flags, overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("policy", metavar="POLICY", help="an ONNX export; without --motions, its own clip is played")
+    parser.add_argument(
+        "policy", nargs="?", metavar="POLICY", help="as for score (default: the demo's tracker and clips)"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     add_setting_flags(parser)
 

@@ -41,8 +41,17 @@ _FLAGS: dict[str, dict[str, Any]] = {
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     _add_flags(parser, _FLAGS)
     parser.add_argument("--config", metavar="FILE", help="YAML settings; flags override them")
+    _add_set_flag(parser)
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
+    _add_flags(parser, {key: _FLAGS[key] for key in ("motions", *_CLIP_FLAGS, "sim", "device", "num_envs", "seed")})
+    _add_set_flag(parser)
+
+
+def _add_set_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="any config key, such as stop_at_failure=false"
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="any config key; dots reach into sections"
     )
 
 
@@ -76,4 +85,4 @@ def _add_flags(parser: argparse.ArgumentParser, flags: dict[str, dict[str, Any]]
 
 
 def _given(arguments: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
-    return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}

@@ -47,8 +47,8 @@ class BaseEvaluator(ABC):
 
     def evaluate(self) -> Result:
         """Scores the agent and hands it back as it was, also after an exception or Ctrl-C."""
-        self.initialize_eval()
         try:
+            self.initialize_eval()
             self.run_evaluation()
             return self.process_eval_results()
         finally:

@@ -1,11 +1,14 @@
 """The evaluator's settings."""
 
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from motion_lib import packed
 from protomotions_eval.config import Config
 from protomotions_eval.evaluator.metrics import METRICS
+from protomotions_eval.evaluator.reweighting import ReweightingConfig
 from protomotions_eval.evaluator.rules import Rule
 from protomotions_eval.policies.contract import StateFunction
 from protomotions_eval.results.result import VERDICT_COLUMNS
@@ -40,6 +43,10 @@ class EvaluatorConfig(Config):
     """Metres above the reference at which episodes start. ProtoMotions uses 0.05."""
     shrink: bool = True
     """Whether the last episodes move to smaller batches. It changes the time taken and no result."""
+    save_rollouts: Path | None = None
+    """A `.motionlib` file for what the robots did: each clip's first episode, up to where it ended."""
+    reweighting: ReweightingConfig | None = ReweightingConfig()
+    """How verdicts move the motion manager's sampling weights. None: they do not."""
 
     @property
     def metric_names(self) -> list[str]:
@@ -61,6 +68,8 @@ class EvaluatorConfig(Config):
             )
         if taken := sorted(self.custom_metrics.keys() & {*METRICS, *VERDICT_COLUMNS}):
             raise ValueError(f"the name {taken[0]!r} is taken; give your metric another")
+        if self.save_rollouts is not None and self.save_rollouts.suffix != packed.SUFFIX:
+            raise ValueError(f"save_rollouts must end in {packed.SUFFIX}")
         if len({rule.name for rule in self.criteria}) < len(self.criteria):
             raise ValueError("criteria names a rule twice; name each once")
         return self

@@ -124,11 +124,12 @@ class JobTable:
     def read(self, name: str, jobs: np.ndarray) -> np.ndarray:
         return self._rows[name][ints(jobs, self._device)].cpu().numpy()
 
-    def episodes(self, jobs: np.ndarray) -> Episodes:
-        """The rows of these finished jobs, in name order."""
-        jobs = np.sort(jobs)
+    def rows(self, jobs: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: self.read(name, jobs) for name in self._rows}
+
+    def episodes(self, jobs: np.ndarray, rows: dict[str, np.ndarray]) -> Episodes:
+        """Finished jobs and their rows, from this rank or any other, as a result."""
         motion_ids, repeats = np.divmod(jobs, self._config.repeats)
-        rows = {name: self.read(name, jobs) for name in self._rows}
         counts = np.maximum(rows["averaged"][:, None] - self._first_steps + 1, 0)
         reasons = np.array([*self._limit_metrics, NON_FINITE_REASON, ""])  # Indexed by the codes, negative ones too.
         episodes = Episodes(

@@ -1,5 +1,6 @@
 """The evaluator of motion trackers."""
 
+import random
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,10 +12,13 @@ import torch
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from protomotions_eval.env.motion_manager import MimicMotionManager
+from protomotions_eval.evaluator import ranks
 from protomotions_eval.evaluator.base import Agent, BaseEvaluator
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.jobs import JobTable
 from protomotions_eval.evaluator.provenance import provenance
+from protomotions_eval.evaluator.recording import Recording
+from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.evaluator.rollout import MimicEpisodeContext, Rollout
 from protomotions_eval.evaluator.scheduler import Progress, Scheduler
 from protomotions_eval.results.result import Effort, Result
@@ -30,6 +34,7 @@ class MimicEvaluator(BaseEvaluator):
 
     Attributes:
         on_progress: Called between steps with a `Progress`.
+        reweighter: The state behind the sampling weights, for checkpoints. None if reweighting is off.
     """
 
     def __init__(self, agent: Agent, fabric: "Fabric | None", config: EvaluatorConfig) -> None:
@@ -39,7 +44,12 @@ class MimicEvaluator(BaseEvaluator):
         self._built: tuple[list[int], Scheduler] | None = None
         self._undo = ExitStack()
         self._jobs = np.empty(0, int)
-        self._effort: Effort | None = None
+        self._share: ranks.Share | None = None
+        self._awaited = False  # Whether the other ranks have yet to hear of this evaluation.
+        self._rank, self._world_size = (0, 1) if fabric is None else (fabric.global_rank, fabric.world_size)
+        self.reweighter = None
+        if config.reweighting is not None:
+            self.reweighter = Reweighter(self.motion_lib, self.motion_manager, config.reweighting)
 
     @property
     def motion_lib(self) -> MotionLib:
@@ -55,16 +65,22 @@ class MimicEvaluator(BaseEvaluator):
         return self._scheduler().current.episode
 
     def initialize_eval(self) -> None:
-        """Saves the env with its clip assignment, the policy's rollout context and its train/eval flags."""
+        """Saves the env with its clip assignment, the policy's rollout context, buffers and train/eval flags, and
+        the global random generators. With several ranks, all of them must call each phase."""
+        self._share, self._awaited = None, True
         self._jobs, self._env_ids = self._plan()
-        self._effort = None
-        with ExitStack() as undo:
-            for part in (self.env, self.agent.policy_context):
-                undo.callback(part.restore_state, part.save_state())
-            for module in self.agent.policy.modules():
-                undo.callback(setattr, module, "training", module.training)
-            self.agent.policy.eval()
-            self._undo.enter_context(undo.pop_all())
+        policy, device, undo = self.agent.policy, self.env.device, self._undo
+        for part in (self.env, self.agent.policy_context):
+            undo.callback(part.restore_state, part.save_state())
+        for buffer in policy.buffers():
+            undo.callback(buffer.data.copy_, buffer.detach().clone())
+        for module in policy.modules():
+            undo.callback(setattr, module, "training", module.training)
+        # We draw from none of these, but a user's metric or callback might.
+        undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        policy.eval()
 
     def run_evaluation(self) -> None:
         self.evaluate_episode(self._env_ids, self.config.max_steps)
@@ -75,7 +91,7 @@ class MimicEvaluator(BaseEvaluator):
         An env whose job ends takes the next one at once. Every other env replays training clips, restarts when it
         falls or finishes, and is never scored. Each env that is reset gets a fresh policy context.
         """
-        if not len(self._jobs):
+        if not self._awaited:
             raise RuntimeError("nothing is planned; call initialize_eval first")
         env_ids = torch.as_tensor(env_ids, dtype=torch.long, device=self.env.device)
         if (
@@ -86,34 +102,62 @@ class MimicEvaluator(BaseEvaluator):
             raise InputError(f"env_ids must be distinct envs from 0 to {self.env.num_envs - 1}, at least one")
         if max_steps is not None and max_steps < 1:
             raise InputError("max_steps must be at least 1, or None for whole clips")
-        self._effort, started = None, time.perf_counter()
+        self._share, started, recording = None, time.perf_counter(), self._start_recording()
+
+        def report(progress: Progress) -> None:
+            if recording is not None and progress.rollout.tape is not None:
+                recording.take(progress.rollout.tape)
+            self.on_progress(progress)
+
         with shared_stream(self.env.device), fixed_arithmetic(self.env.device):
             scheduler = self._scheduler()
             self._table.cap(max_steps)
-            scheduler.drain(self._jobs, env_ids, self.on_progress)
-        seconds = time.perf_counter() - started
-        self._effort = Effort(seconds, scheduler.scored_steps, scheduler.simulated_steps, scheduler.redone)
+            scheduler.drain(self._jobs, env_ids, report)
+        effort = Effort(
+            time.perf_counter() - started, scheduler.scored_steps, scheduler.simulated_steps, scheduler.redone
+        )
+        if recording is not None:
+            recording.save()
+        self._share = ranks.Share(self._jobs, self._table.rows(self._jobs), effort, scheduler.repeatable)
 
     def process_eval_results(self) -> Result:
-        if self._effort is None:
-            raise RuntimeError("nothing was scored; call run_evaluation first")
+        """Gathers all ranks' episodes and, as the last thing, updates the sampling weights."""
+        if self._share is None or not self._awaited:
+            raise RuntimeError("nothing was scored since the last result; call run_evaluation first")
         config = self.config.model_copy(update={"max_steps": self._table.max_steps})
-        origin = provenance(self.env, self.agent.policy, config, self._scheduler().repeatable)
-        return Result(self._table.episodes(self._jobs), self._effort, origin)
+        origin = provenance(self.env, self.agent.policy, config, self._world_size)
+        self._awaited = False
+        whole = ranks.merged(ranks.exchange(self.fabric, self._share))
+        episodes = self._table.episodes(whole.jobs, whole.rows)
+        result = Result(episodes, whole.effort, origin | {"repeatable": whole.repeatable})
+        if self.reweighter is not None:
+            self.reweighter.update(episodes)
+        return result
 
     def cleanup_after_evaluation(self) -> None:
         """Flushes the simulator's contact memory and writes back what was saved, so that training goes on."""
-        self._jobs, self._effort = self._jobs[:0], None
-        self._undo.close()
+        awaited, self._awaited, self._share = self._awaited, False, None
+        try:
+            self._undo.close()
+        finally:
+            if awaited:  # This rank gave no result, and the others must not wait for one.
+                ranks.exchange(self.fabric, None)
 
     def _plan(self) -> tuple[np.ndarray, torch.Tensor]:
-        """The jobs in the order of play, and the envs in which the first of them start."""
+        """This rank's jobs in the order of play, and the envs in which the first of them start."""
         pinned = self.motion_manager.pinned_ids.cpu().numpy()
         if (pinned < 0).all():
             jobs = self._table.longest_first(self._table.jobs_of(np.arange(len(self.motion_lib))))
-            return jobs, torch.arange(self.env.num_envs)
+            return jobs[self._rank :: self._world_size], torch.arange(self.env.num_envs)
         motion_ids, first_envs = np.unique(pinned, return_index=True)
         return self._table.jobs_of(motion_ids[motion_ids >= 0]), torch.as_tensor(first_envs[motion_ids >= 0])
+
+    def _start_recording(self) -> Recording | None:
+        path = self.config.save_rollouts
+        if path is None:
+            return None
+        own = path if self._world_size == 1 else path.with_suffix(f".rank{self._rank}{path.suffix}")
+        return Recording(self.env, self.config.repeats, own)
 
     def _scheduler(self) -> Scheduler:
         """Built once, and again only if a policy tensor has moved: a recorded graph would still read the old one."""

@@ -18,20 +18,20 @@ _DISTRIBUTION = "protomotions-eval"
 _DEPENDENCIES = ("mujoco", "mujoco-warp", "warp-lang", "torch", "numpy")
 
 
-def provenance(env: TrackingEnv, policy: Policy, config: EvaluatorConfig, repeatable: bool) -> dict[str, Any]:
+def provenance(env: TrackingEnv, policy: Policy, config: EvaluatorConfig, ranks: int) -> dict[str, Any]:
     return {
         "commit": _commit(),
         "checkpoint": None if policy.source is None else str(policy.source),
         "checkpoint_sha256": policy.digest(),
         "library_sha256": env.motion_lib.digest,
+        "skipped_files": list(env.motion_lib.skipped),
         "engine": env.sim.name,
         "device": device_name(env.device),
-        "repeatable": repeatable,
         "versions": _versions(),
         "rule": config.criteria[0].name,
         "seed": config.seed,
         "num_envs": env.num_envs,
-        "num_workers": 1,
+        "num_workers": ranks,
         "cpu_threads": env.sim.threads,
         "robot": env.robot.description.model_dump(mode="json"),
         "physics_timestep": env.sim.model.opt.timestep,

@@ -12,6 +12,7 @@ from protomotions_eval.evaluator import referee
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.jobs import NO_JOB, JobTable
 from protomotions_eval.evaluator.meter import Meter
+from protomotions_eval.evaluator.recording import Tape
 from protomotions_eval.policies.context import PolicyContext
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.runtime.graph import CapturedStep
@@ -19,6 +20,9 @@ from protomotions_eval.runtime.kernels import bind, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
 from protomotions_eval.runtime.state import State, Stateful, nested
 from protomotions_eval.sim.simulator import Room
+
+STEPS_PER_LOOK = {"cuda": 16, "cpu": 1}
+"""Control steps between two looks at a rollout, each of which makes the host wait."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Rollout(Stateful):
         )
         self._judge = bind(referee.judge, env.num_envs, env.device, table.arrays, slots, self._meter.values)
         self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots, env.variations != Variations())
+        self.tape = Tape(env, self.jobs, STEPS_PER_LOOK[env.device.type]) if config.save_rollouts else None
         self.step = CapturedStep(self._step, env.device)
 
     def resized(self, num_envs: int, room: Room) -> Self:
@@ -94,6 +99,8 @@ class Rollout(Stateful):
         self._act()
         self.env.step(self._smoothed(self._action))
         self._meter.measure()
+        if self.tape is not None:
+            self.tape.record()
         self._judge()
         # A GPU masks the work instead: asking would make the host wait.
         if self._restarting.is_cuda or self._restarting.any():

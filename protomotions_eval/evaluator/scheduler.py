@@ -7,21 +7,19 @@ import numpy as np
 import torch
 
 from protomotions_eval.evaluator.jobs import ENDED, SCORED_STEPS, JobTable
-from protomotions_eval.evaluator.rollout import Rollout
+from protomotions_eval.evaluator.rollout import STEPS_PER_LOOK, Rollout
 from protomotions_eval.runtime.kernels import ints
 from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
 
 
 class _Pace(NamedTuple):
-    steps_per_look: int
-    """Control steps between two reads of the queue, which make the host wait."""
     shrink_to: float
     """The size of each batch relative to the one before."""
     smallest_batch: int
 
 
 # On a GPU each size costs a recording, and a step takes no less below 64 envs. A CPU pays for every env.
-_PACES = {"cuda": _Pace(16, 1 / 4, 64), "cpu": _Pace(1, 3 / 4, 1)}
+_PACES = {"cuda": _Pace(1 / 4, 64), "cpu": _Pace(3 / 4, 1)}
 
 
 class Progress(NamedTuple):
@@ -70,7 +68,7 @@ class Scheduler:
             steps = (self.scored_steps, self.simulated_steps, planned_steps)
             report(Progress(episodes - unfinished, episodes, *steps, self.current))
 
-        while True:
+        while len(jobs):
             self._play(jobs, env_ids[: len(jobs)], report_with_totals)
             overflow = self._table.read("overflow", jobs)
             jobs = jobs[overflow != 0]
@@ -85,13 +83,14 @@ class Scheduler:
         self._table.enqueue(jobs, taken=len(env_ids))
         self.current.start(env_ids, ints(jobs[: len(env_ids)], env_ids.device))
         scored_before, unfinished = self.scored_steps, len(jobs)
+        steps = STEPS_PER_LOOK[env_ids.device.type]
         while unfinished:
-            for _ in range(self._pace.steps_per_look):
+            for _ in range(steps):
                 self.current.step()
             counters = self._table.counters.tolist()
             unfinished = len(jobs) - counters[ENDED]
             self.scored_steps = scored_before + counters[SCORED_STEPS]
-            self.simulated_steps += self._pace.steps_per_look * self.current.env.num_envs
+            self.simulated_steps += steps * self.current.env.num_envs
             report(unfinished)
             queue_is_empty = unfinished <= len(env_ids)
             if unfinished and queue_is_empty and (size := self._size_for(unfinished)) < self.current.env.num_envs:

@@ -15,6 +15,7 @@ from motion_lib.errors import InputError
 from motion_lib.lists import list_line
 from protomotions_eval.results.result import Result
 
+STAGING_PREFIX = ".writing-"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -52,7 +53,7 @@ def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
 
     No file is replaced until all are on disk, so a full disk or a kill while writing leaves the earlier ones.
     """
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=STAGING_PREFIX) as staging:
         yield Path(staging)
         for name in names:
             with Path(staging, name).open("r+b") as file:

@@ -37,7 +37,7 @@ class SimConfig(Config):
 def make_simulator(
     model: mujoco.MjModel, substeps: int, config: SimConfig, max_envs: int = MAX_ENVS, payload_body: int | None = None
 ) -> Simulator:
-    device = _device(config)
+    device = choose_device(config)
     engine = pkgutil.resolve_name(_ENGINES[config.sim or ("warp" if device.type == "cuda" else "mujoco")])
     return engine(
         model, substeps, min(batch_size(config), max_envs), device, config.room, _threads(config), payload_body
@@ -45,10 +45,10 @@ def make_simulator(
 
 
 def batch_size(config: SimConfig) -> int:
-    return config.num_envs or (8192 if _device(config).type == "cuda" else 128 * _threads(config))
+    return config.num_envs or (8192 if choose_device(config).type == "cuda" else 128 * _threads(config))
 
 
-def _device(config: SimConfig) -> torch.device:
+def choose_device(config: SimConfig) -> torch.device:
     if config.sim == "mujoco" and config.device not in (None, "cpu"):
         raise InputError(f"the mujoco simulator runs on the CPU, not on {config.device}; use --sim warp")
     return open_device("cpu" if config.sim == "mujoco" else config.device)

@@ -72,7 +72,7 @@ class WarpSimulator(Simulator):
 
         model, work = copy.copy(self._warp_model), []
         if self.payload_body is not None:
-            for name in _VariedFields.vars:
+            for name in _VariedFields.vars:  # type: ignore[attr-defined]
                 field = getattr(model, name)
                 setattr(model, name, wp.array(field.numpy().repeat(count, axis=0), field.dtype, device=field.device))
             nominal, varied = (pack(_VariedFields, **vars(source)) for source in (self._warp_model, model))

@@ -1,0 +1,80 @@
+"""A training run as a checkpoint, and back."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+
+import torch
+from lightning.fabric import Fabric
+
+from agents.config import TrainConfig
+from agents.ppo import PpoAgent
+from protomotions_eval.evaluator.reweighting import Reweighter
+from protomotions_eval.policies.checkpoint import Checkpoint, Header
+from protomotions_eval.runtime.state import State, prefixed, section
+
+
+@dataclass
+class Counters:
+    epoch: int = 0
+    env_steps: int = 0
+    best_success_rate: float = -1.0
+
+
+def take_checkpoint(
+    agent: PpoAgent, reweighter: Reweighter | None, counters: Counters, config: TrainConfig, fabric: Fabric
+) -> Checkpoint:
+    """Every rank must call it, since each has episodes of its own. The result is whole on rank 0."""
+    rollouts: list[State] = [{name: tensor.cpu() for name, tensor in agent.rollout_state().items()}]
+    if fabric.world_size > 1:
+        own, rollouts = rollouts[0], [{}] * fabric.world_size
+        torch.distributed.gather_object(own, rollouts if fabric.is_global_zero else None)
+    optimizer = agent.optimizer.state_dict()
+    tensors = prefixed(
+        model=agent.model.state_dict(),
+        optimizer=prefixed(**{str(index): moments for index, moments in optimizer["state"].items()}),
+        sampling={} if reweighter is None else reweighter.state_dict(),
+        rollout=prefixed(**{str(rank): state for rank, state in enumerate(rollouts)}),
+    )
+    header = Header(
+        contract=config.contract,
+        network=config.network,
+        observation_size=agent.env.observation.shape[1],
+        joints=len(agent.model.log_std),
+        trainer={
+            "counters": asdict(counters),
+            "learning_rate": optimizer["param_groups"][0]["lr"],
+            "rollout_layout": _rollout_layout(agent, fabric),
+            "config": config.model_dump(mode="json"),
+        },
+    )
+    return Checkpoint(header, tensors)
+
+
+def resume(
+    checkpoint: Checkpoint, agent: PpoAgent, reweighter: Reweighter | None, config: TrainConfig, fabric: Fabric
+) -> Counters:
+    """With other clips, envs or ranks than the checkpoint's, episodes start anew and all else carries on."""
+    tensors, trainer = checkpoint.tensors, checkpoint.header.trainer
+    agent.model.load_state_dict(section(tensors, "model"))
+    optimizer = agent.optimizer.state_dict()
+    (group,) = optimizer["param_groups"]
+    optimizer["state"] = {
+        index: moments for index in group["params"] if (moments := section(tensors, f"optimizer.{index}"))
+    }
+    if config.ppo.target_kl is not None:
+        group["lr"] = trainer["learning_rate"]
+    agent.optimizer.load_state_dict(optimizer)
+    if reweighter is not None and (sampling := section(tensors, "sampling")):
+        reweighter.load_state_dict(sampling)
+    if trainer["rollout_layout"] == _rollout_layout(agent, fabric):
+        agent.load_rollout_state(section(tensors, f"rollout.{fabric.global_rank}"))
+    else:
+        agent.restart_episodes()
+    return Counters(**trainer["counters"])
+
+
+def _rollout_layout(agent: PpoAgent, fabric: Fabric) -> str:
+    """What saved episodes depend on. Motion ids are places in the library, so its order counts."""
+    env = agent.env
+    clips = hashlib.sha256("".join(clip.digest for clip in env.motion_lib.clips).encode()).hexdigest()
+    return f"{fabric.world_size} x {env.num_envs} envs on {env.device.type}, clips {clips}"

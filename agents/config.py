@@ -1,0 +1,99 @@
+"""The settings of a training run."""
+
+from pathlib import Path
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from protomotions_eval.config import Config
+from protomotions_eval.env.variations import Variations
+from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.motions import MotionsConfig
+from protomotions_eval.policies.contract import Contract, Term
+from protomotions_eval.policies.networks import NetworkConfig
+from protomotions_eval.robot.robot import g1
+from protomotions_eval.sim import SimConfig
+
+_REFERENCE_TERMS = ("ref_base_height", "ref_base_lin_vel_b", "ref_base_ang_vel_b", "ref_gravity_b", "ref_foot_height")
+
+DEFAULT_CONTRACT = Contract.model_validate(
+    {
+        "observations": [
+            *("base_lin_vel", "base_ang_vel", "projected_gravity", "joint_pos", "joint_vel", "actions"),
+            *("command", "body_pos_error_b", "motion_anchor_ori_b"),
+            # Whole clips drift further than training episodes do. The bound keeps the input familiar.
+            Term(name="motion_anchor_pos_b", clip=(-0.4, 0.4)),
+            *_REFERENCE_TERMS,
+            *(Term(name=name, lookahead=frames) for frames in (5, 15) for name in ("ref_joint_pos", *_REFERENCE_TERMS)),
+        ],
+        "action_mode": "reference_residual",
+        # As in BeyondMimic, an action of 1 asks for a quarter of the motor's torque.
+        "action_scale": (g1().model.actuator_forcerange[:, 1] / g1().model.actuator_gainprm[:, 0] / 4)
+        .round(3)
+        .tolist(),
+    }
+)
+
+DEFAULT_VARIATIONS = Variations(
+    start_joint_pos=0.05,
+    start_velocity=0.2,
+    push_velocity=0.3,
+    sensor_noise={"base_lin_vel": 0.05, "base_ang_vel": 0.1, "joint_pos": 0.01, "joint_vel": 0.3},
+    friction=(0.8, 1.6),
+    payload=(-0.5, 1.0),
+    com_shift=0.02,
+    motor_strength=(0.9, 1.1),
+    episode_seconds=10.0,
+)
+
+
+class PpoConfig(Config):
+    horizon: PositiveInt = 16
+    """Control steps of every env in one epoch."""
+    passes: PositiveInt = 4
+    minibatches: PositiveInt = 8
+    gamma: float = Field(0.98, gt=0, le=1)
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    clip_ratio: PositiveFloat = 0.2
+    entropy_weight: NonNegativeFloat = 0.002
+    max_gradient_norm: PositiveFloat = 1.0
+    learning_rate: PositiveFloat = 5e-4
+    target_kl: PositiveFloat | None = 0.015
+    """The learning rate is steered to move the policy by about this much an epoch. None: it stays fixed."""
+    initial_std: PositiveFloat = 0.5
+
+
+class RewardWeights(Config):
+    """Per second. A tracking term is its weight times exp(-(error / tolerance)^2); the last two are penalties."""
+
+    anchor_pos: NonNegativeFloat = 0.5
+    anchor_rot: NonNegativeFloat = 0.75
+    body_pos: NonNegativeFloat = 1.0
+    body_rot: NonNegativeFloat = 1.0
+    body_lin_vel: NonNegativeFloat = 1.0
+    body_ang_vel: NonNegativeFloat = 0.5
+    joint_pos: NonNegativeFloat = 0.5
+    alive: NonNegativeFloat = 1.0
+    action_rate: NonNegativeFloat = 0.04
+    joint_limit: NonNegativeFloat = 5.0
+
+
+class TrainConfig(SimConfig, MotionsConfig):
+    """`num_envs` is per rank."""
+
+    epochs: int = Field(2000, ge=0)
+    """Each is a rollout of `ppo.horizon` steps and an update."""
+    eval_every: PositiveInt = 200
+    save_every: PositiveInt = 50
+    seed: int = Field(0, ge=0, lt=2**20)
+    ranks: int = Field(1, gt=0, le=1024)
+    """Processes on this machine, one a GPU."""
+    validation_motions: tuple[Path, ...] | None = None
+    """Clips that are scored at each evaluation and choose the best checkpoint. They move no weight."""
+    init_from: Path | None = None
+    """A checkpoint to fine-tune. Its network and contract are used."""
+    network: NetworkConfig = NetworkConfig()
+    contract: Contract = DEFAULT_CONTRACT
+    variations: Variations = DEFAULT_VARIATIONS
+    rewards: RewardWeights = RewardWeights()
+    ppo: PpoConfig = PpoConfig()
+    evaluator: EvaluatorConfig = EvaluatorConfig()

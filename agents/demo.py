@@ -1,0 +1,46 @@
+"""The first minutes: the whole loop on generated clips."""
+
+from pathlib import Path
+
+from agents.config import TrainConfig
+from agents.trainer import BEST, train
+from motion_lib import packed
+from motion_lib.demo import FPS, demo_clips
+from motion_lib.library import MotionLib
+from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
+from protomotions_eval.results.files import prepare_folder, staged
+from protomotions_eval.results.terminal import console, print_result
+from protomotions_eval.robot.robot import g1
+from protomotions_eval.scoring import score
+from protomotions_eval.sim import SimConfig, choose_device
+
+_NUM_ENVS = {"cuda": 4096, "cpu": 128}
+
+
+def run_demo(folder: str | Path, device_name: str | None = None) -> None:
+    out, screen = Path(folder), console()
+    device = choose_device(SimConfig.load(overrides={"device": device_name}))
+    prepare_folder(out)
+    clips, library = out / f"clips{packed.SUFFIX}", MotionLib(demo_clips(g1()), FPS, g1())
+    with staged(out, [clips.name]) as staging:
+        packed.save_packed(library, g1().joint_names, staging / clips.name)
+    screen.print(f"Generated {len(library)} clips. Fine-tuning on {_NUM_ENVS[device.type]:,} envs ({device}).")
+
+    settings = {
+        "motions": clips,
+        "device": str(device),
+        "num_envs": _NUM_ENVS[device.type],
+        "init_from": SHIPPED_TRACKER,
+        "epochs": 40,
+        "eval_every": 10,
+        # Small steps, since a CPU's batch is small and noisy.
+        "ppo": {"learning_rate": 1e-5, "target_kl": None, "minibatches": 2},
+    }
+    chances = train(TrainConfig.load(overrides=settings), out).agent.env.motion_manager.weights
+    hardest = int(chances.argmax())
+    screen.print(
+        f"Sampled most: {library.clips[hardest].name} ({chances[hardest]:.0%}; uniform is {1 / len(library):.0%})\n"
+    )
+
+    print_result(score(out / BEST, clips, out=out / "score", device=str(device), progress=True))
+    screen.print(f"Results are in {out / 'score'}. For the curves: tensorboard --logdir {out}")

@@ -1,0 +1,65 @@
+"""Evaluation as a part of a training run: logged, kept on disk, and never the end of the run by accident."""
+
+import logging
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from protomotions_eval.evaluator.mimic import MimicEvaluator
+from protomotions_eval.evaluator.reweighting import FAILURE_LISTS
+from protomotions_eval.results import tags
+from protomotions_eval.results.files import prepare_folder, save_result, write_atomically
+from protomotions_eval.results.result import Result
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+MAX_FAILURES_IN_A_ROW = 3
+
+_log = logging.getLogger(__name__)
+
+
+class PeriodicEvaluation:
+    """Call it on every rank with the epoch. It writes tags under `name` and the latest result to `folder/name`."""
+
+    def __init__(self, evaluator: MimicEvaluator, fabric: "Fabric", folder: Path, name: str = "eval") -> None:
+        self.evaluator, self._fabric, self._folder, self._name = evaluator, fabric, folder, name
+        self.failures_in_a_row = 0
+        self._created, self._seconds = time.perf_counter(), 0.0
+
+    def __call__(self, epoch: int) -> Result | None:
+        """None if the evaluation failed. It then moved no weight; the third failure in a row is raised."""
+        started = time.perf_counter()
+        try:
+            result = self.evaluator.evaluate()
+        except Exception as error:
+            self.failures_in_a_row += 1
+            self._fabric.log(f"{self._name}/errors_in_a_row", self.failures_in_a_row, epoch)
+            if self.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+                raise RuntimeError(f"{MAX_FAILURES_IN_A_ROW} evaluations in a row failed; the last: {error}") from error
+            _log.exception("the evaluation at epoch %d failed; training goes on", epoch)
+            return None
+        self.failures_in_a_row = 0
+        if self._fabric.is_global_zero:
+            self._save(result, epoch)
+        self._seconds += time.perf_counter() - started
+        self._log(result, epoch)
+        return result
+
+    def _save(self, result: Result, epoch: int) -> None:
+        save_result(result, self._folder / self._name)
+        if self._name == "eval":
+            names = (self._folder / self._name / "failed_clips.txt").read_bytes()
+            prepare_folder(self._folder / FAILURE_LISTS)
+            write_atomically(self._folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
+
+    def _log(self, result: Result, epoch: int) -> None:
+        scalars = tags.scalars(result, self._name)
+        scalars[f"{self._name}/share_of_wall_time"] = self._seconds / (time.perf_counter() - self._created)
+        if self.evaluator.reweighter is not None:
+            scalars |= tags.sampling_scalars(self.evaluator.motion_manager.weights)
+        self._fabric.log_dict(scalars, epoch)
+        for logger in self._fabric.loggers if self._fabric.is_global_zero else ():
+            # Fabric's loggers take only numbers; TensorBoard's writer takes text too.
+            if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
+                add_text(f"{self._name}/worst_clips", tags.worst_clips(result), epoch)

@@ -1,0 +1,68 @@
+"""What the robots did, streamed to disk and saved as a motion library."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from motion_lib.clip import Clip
+from motion_lib.library import MotionLib, StoredClip, Tables
+from motion_lib.packed import save_packed
+from protomotions_eval.env.tracking import TrackingEnv
+from protomotions_eval.results.files import prepare_folder, staged
+
+
+class Tape:
+    """The poses of the last few steps, on the device. `record` is part of the captured step."""
+
+    def __init__(self, env: TrackingEnv, jobs: torch.Tensor, steps: int) -> None:
+        self._env, self._jobs = env, jobs
+        self._cursor = torch.zeros(1, dtype=torch.long, device=env.device)
+        self.qpos = env.state.qpos.repeat(steps, 1, 1)
+        self.jobs, self.frames = jobs.repeat(steps, 1), jobs.repeat(steps, 1)
+
+    def record(self) -> None:
+        state = self._env.state
+        self.qpos.index_copy_(0, self._cursor, state.qpos[None])
+        self.frames.index_copy_(0, self._cursor, state.age[None])
+        self.jobs.index_copy_(0, self._cursor, torch.where(self._env.sim.faults == 0, self._jobs, -1)[None])
+        self._cursor.add_(1).remainder_(len(self.qpos))
+
+
+class Recording:
+    """Each clip's first episode, in a scratch file that is laid out like the library."""
+
+    def __init__(self, env: TrackingEnv, repeats: int, path: Path) -> None:
+        prepare_folder(path.parent)
+        self._env, self._repeats, self._path = env, repeats, path
+        self._frames = np.zeros(len(env.motion_lib), int)
+        with tempfile.TemporaryFile(dir=path.parent) as scratch:  # The map outlives the handle.
+            self._qpos = np.memmap(scratch, np.float32, "w+", shape=env.motion_lib.qpos.shape)
+
+    def take(self, tape: Tape) -> None:
+        kept = (tape.jobs >= 0) & (tape.jobs % self._repeats == 0)
+        clips, frames = (tape.jobs[kept] // self._repeats).cpu().numpy(), tape.frames[kept].cpu().numpy()
+        self._qpos[self._env.motion_lib.starts[clips] + frames] = tape.qpos[kept].cpu().numpy()
+        np.maximum.at(self._frames, clips, frames + 1)
+
+    def save(self) -> None:
+        """Closes the gaps that failed episodes left, in place, and writes the library."""
+        library, played, end, infos = self._env.motion_lib, np.flatnonzero(self._frames), 0, []
+        for clip in played:
+            start, frames = library.starts[clip], self._frames[clip]
+            self._qpos[start] = library.qpos[start]
+            stored = StoredClip.of(
+                Clip(library.clips[clip].name, self._qpos[start : start + frames], library.fps), library.fps
+            )
+            self._qpos[end : end + frames] = stored.qpos
+            end += frames
+            infos.append(stored.info)
+        if infos:
+            count = len(infos)
+            tables = Tables(
+                self._qpos[:end], library.qvel[:0], self._frames[played] - 1, np.zeros(count, bool), np.ones(count)
+            )
+            with staged(self._path.parent, [self._path.name]) as staging:
+                rollouts = MotionLib.from_tables(infos, tables, library.fps)
+                save_packed(rollouts, self._env.robot.joint_names, staging / self._path.name)
