@@ -13,6 +13,7 @@ from motion_lib.skeleton import ROOT_QPOS
 MIN_FPS, MAX_FPS = 1.0, 2000.0
 MAX_SECONDS = 2 * 3600.0
 _MAX_ROOT_HEIGHT = 20.0  # m. A pelvis at 0.8 m reads as 80 in centimetres.
+_MAX_VALUE = 1e7  # Map coordinates in metres stay below this.
 _QUAT_NORM_TOLERANCE = 0.05
 
 
@@ -85,6 +86,7 @@ def check_frames(qpos: np.ndarray) -> None:
     if len(qpos) < 2:
         raise InputError(f"it has {len(qpos)} frame(s); a clip needs at least 2")
     _refuse_frames(~np.isfinite(qpos).all(axis=1), "holds NaN or infinity; repair or trim the clip")
+    _refuse_frames(np.abs(qpos).max(axis=1) > _MAX_VALUE, f"holds a value over {_MAX_VALUE:g}; repair or trim the clip")
     _refuse_frames(
         np.abs(np.linalg.norm(qpos[:, 3:ROOT_QPOS], axis=1) - 1) > _QUAT_NORM_TOLERANCE,
         "has no unit quaternion for its root; expected position (3), quaternion (4), then joint angles",

@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -81,6 +82,7 @@ def test_an_empty_or_truncated_file_is_refused(tmp_path, name, share):
         ("mjlab.npz", {"joint_pos": CLIP.qpos[:5, 7:]}, "its arrays have 5 to 11 frames"),
         ("mjlab.npz", {"body_quat_w": np.zeros((11, 30, 3))}, r"body_quat_w has shape \[11, 30, 3\]"),
         ("mjlab.npz", {"fps": 0}, "the frame rate is 0"),
+        ("gmr.pkl", {"root_pos": np.full((11, 3), 1e300)}, "frame 0 holds a value over"),
         ("gmr.pkl", {"fps": "fast"}, "fps is not an array of numbers"),
         ("gmr.pkl", {"dof_pos": [[0.0] * 29, [0.0]]}, "dof_pos is not an array of numbers"),
         ("gmr.pkl", {"dof_pos": [[0.0] * 20_000] * 20_000}, "dof_pos unpacks to more than the limit"),
@@ -88,7 +90,7 @@ def test_an_empty_or_truncated_file_is_refused(tmp_path, name, share):
         ("single.motion", {"dof_pos": torch.zeros(1).expand(11, 10**9)}, "unpacks to more than the limit"),
     ],
 )
-def test_wrong_shapes_are_refused(tmp_path, name, changes, message):
+def test_wrong_shapes_and_values_are_refused(tmp_path, name, changes, message):
     WRITERS[name](CLIP, tmp_path / name, **changes)
     assert_refused(tmp_path / name, message)
 
@@ -117,6 +119,16 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path, name, function):
     # The control: an ordinary load does run it.
     pickle.loads(pickle.dumps(payload))
     assert marker.exists()
+
+
+def test_a_pickle_cannot_ask_for_memory_that_it_does_not_fill(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.EMPTY_DICT + pickle.LONG_BINPUT + (10**6).to_bytes(4, "little") + b".")
+    assert_refused(tmp_path / "a.pkl", "a memo index is out of range")
+
+
+def test_a_joblib_file_is_told_how_to_be_saved(tmp_path):
+    joblib.dump({"fps": 30, "root_pos": CLIP.qpos[:, :3]}, tmp_path / "a.pkl")
+    assert_refused(tmp_path / "a.pkl", "not joblib")
 
 
 def test_functions_of_other_packages_are_not_called(tmp_path):

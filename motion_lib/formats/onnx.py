@@ -25,7 +25,7 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     check_size(path)
     model = load_model(path)
     stored = constants(model)
-    gathers = (node for node in model.graph.node if node.op_type == "Gather")
+    gathers = (node for node in model.graph.node if node.op_type == "Gather" and node.input and node.output)
     tables = {node.output[0]: stored[node.input[0]] for node in gathers if node.input[0] in stored}
     if tables.keys() >= _BEYONDMIMIC_TABLES:
         joint_names, qpos, root_vel = _beyondmimic(tables, metadata(model), options)
@@ -104,13 +104,17 @@ def load_model(path: Path) -> onnx.ModelProto:
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in model.metadata_props}
+    """Protobuf gives bytes for an entry that is not UTF-8. Those are left out."""
+    return {entry.key: entry.value for entry in model.metadata_props if isinstance(entry.value, str)}
 
 
 def constants(model: onnx.ModelProto) -> dict[str, np.ndarray]:
     """The stored tensors by name. Old opsets keep them in Constant nodes, new ones in initialisers."""
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            tensors[node.output[0]] = node.attribute[0].t
-    return {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
+    try:
+        for node in model.graph.node:
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                tensors[node.output[0]] = node.attribute[0].t
+        return {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
+    except (ValueError, TypeError, LookupError):
+        raise InputError("one of its stored tensors is damaged; export it again") from None

@@ -1,7 +1,9 @@
 """Pickles without their code: NumPy arrays are rebuilt with checks, and other classes become inert stand-ins."""
 
+import io
 import math
 import pickle
+import pickletools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -30,13 +32,23 @@ class StandIn:
 
 def load_pickle(path: Path) -> Any:
     check_size(path)
-    with path.open("rb") as file:
-        try:
-            return _Unpickler(file, encoding="latin1").load()
-        except InputError:
-            raise
-        except Exception as error:  # A damaged pickle can raise anything.
-            raise InputError(f"it is not a whole pickle ({error!r:.80}); save it again with pickle.dump") from None
+    content = path.read_bytes()
+    try:
+        _check_sizes(content)
+        return _Unpickler(io.BytesIO(content), encoding="latin1").load()
+    except InputError:
+        raise
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise InputError(
+            f"it is not a whole pickle ({error!s:.80}); save it again with pickle.dump, not joblib"
+        ) from None
+
+
+def _check_sizes(content: bytes) -> None:
+    """The unpickler allocates whatever a length or a memo index asks for, so one bad byte can cost gigabytes."""
+    for opcode, argument, position in pickletools.genops(content):
+        if opcode.name.endswith("PUT") and argument > position:  # type: ignore[operator]
+            raise ValueError("a memo index is out of range")
 
 
 def substitute(module: str, name: str) -> Callable[..., Any]:
@@ -44,8 +56,6 @@ def substitute(module: str, name: str) -> Callable[..., Any]:
     package = module.partition(".")[0]
     if (package, name) in _REBUILDERS:
         return _REBUILDERS[package, name]
-    if package == "joblib":
-        raise InputError("it was saved with joblib; save it again with pickle.dump")
     is_builtin = package in ("builtins", "__builtin__")
     is_data = name in _DATA_BUILTINS if is_builtin else package in _DATA_MODULES
     if (is_builtin or package in sys.stdlib_module_names) and not is_data:

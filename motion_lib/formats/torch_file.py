@@ -22,9 +22,9 @@ def load_torch(path: Path, *, mapped: bool = False) -> Any:
     """
     import torch
 
-    size, is_zip = path.stat().st_size, zipfile.is_zipfile(path)
+    size = path.stat().st_size
     try:
-        if is_zip:
+        if is_zip := zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 members = archive.infolist()
             mapped = mapped and all(member.compress_type == zipfile.ZIP_STORED for member in members)
