@@ -72,3 +72,16 @@ def test_a_failed_write_leaves_the_earlier_result(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         pe.score(mlp_policy(), [swaying(1, 3)], out=tmp_path, sim="mujoco")
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == earlier
+
+
+def test_rollouts_are_saved_as_a_library_of_what_the_robots_did(tmp_path, sim):
+    clips, file = mixed_clips(5), tmp_path / "rollouts.motionlib"
+    result = pe.score(mlp_policy(), clips, sim=sim, num_envs=3, repeats=2, save_rollouts=file)
+    saved, columns = pe.load_motions(file), result.episodes.columns()
+    assert [clip.name for clip in saved.clips] == [clip.name for clip in clips]
+    for i, clip in enumerate(clips):
+        steps, played = columns["steps"][2 * i], saved.clip(i).qpos
+        assert len(played) == 1 + steps + (not columns["success"][2 * i])
+        assert np.abs(played[1 : steps + 1, 7:] - clip.qpos[1 : steps + 1, 7:]).mean() == pytest.approx(
+            columns["joint_error"][2 * i], rel=1e-4
+        )

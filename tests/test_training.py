@@ -1,0 +1,259 @@
+"""Evaluation inside the real Fabric loop."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from lightning.fabric import Fabric
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import protomotions_eval as pe
+from agents.config import TrainConfig
+from agents.ppo import Experience, estimate_advantages
+from agents.trainer import Trainer, train
+from protomotions_eval.policies.checkpoint import Checkpoint
+from protomotions_eval.policies.networks import Normalizer
+from protomotions_eval.runtime.state import prefixed
+from protomotions_eval.sim import choose_device
+from tests.helpers import mixed_clips, rows, swaying
+
+LIBRARY = pe.MotionLib(mixed_clips(5), 50.0)
+SMALL = {
+    "num_envs": 6,
+    "network": {"hidden": [16], "memory_size": 8, "latent_size": 2},
+    "ppo": {"horizon": 6, "passes": 2, "minibatches": 2},
+}
+KINDS = ["mlp", "recurrent"]
+
+
+def small(sim="mujoco", kind="mlp", **settings):
+    return TrainConfig.load(overrides=SMALL | {"sim": sim, "network.kind": kind} | settings)
+
+
+def make_trainer(folder, config, library=LIBRARY):
+    return Trainer(config, Fabric(accelerator=choose_device(config).type, devices=1), folder, library)
+
+
+def everything(trainer):
+    agent = trainer.agent
+    moments = prefixed(**{str(index): state for index, state in agent.optimizer.state_dict()["state"].items()})
+    tensors = prefixed(model=agent.model.state_dict(), optimizer=moments, rollout=agent.rollout_state())
+    found = {name: tensor.cpu().numpy().tobytes() for name, tensor in tensors.items()}
+    return found | {
+        "rate": agent.optimizer.param_groups[0]["lr"],
+        "modes": [it.training for it in agent.model.modules()],
+    }
+
+
+def trained(folder, config, between=lambda trainer: None, epochs=2):
+    trainer = make_trainer(folder, config)
+    for half in range(2):
+        for _ in range(epochs):
+            trainer.agent.train_epoch()
+        if half == 0:
+            between(trainer)
+    return everything(trainer)
+
+
+def evaluate(trainer):
+    assert trainer.evaluator.evaluate().num_evaluated == len(LIBRARY)
+
+
+def evaluate_and_raise(trainer):
+    def fail(now):
+        raise KeyboardInterrupt
+
+    trainer.evaluator.on_progress = fail
+    with pytest.raises(KeyboardInterrupt):
+        trainer.evaluator.evaluate()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_with_evaluation_equals_training_without(tmp_path, sim, kind):
+    at_scale = {"num_envs": 8192} if sim == "warp" and torch.cuda.is_available() else {}
+    config = small(sim, kind, **{"evaluator.reweighting": None} | at_scale)
+    unbroken = trained(tmp_path, config)
+    assert trained(tmp_path, config, evaluate) == unbroken
+    assert trained(tmp_path, config, evaluate_and_raise) == unbroken
+    assert trained(tmp_path, config.model_copy(update={"seed": 1})) != unbroken
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        *(f"sim.{name}" for name in ("qpos", "qvel", "warmstart", "physics")),
+        *(f"motion_manager.{name}" for name in ("motion_ids", "frames", "episode_keys", "draws")),
+        *("observation", "action", "ref_qpos", "age", "varied", "values"),
+    ],
+)
+def test_that_equality_fails_when_a_piece_is_not_restored(tmp_path, piece):
+    def evaluate_forgetfully(trainer):
+        owner = trainer.agent.policy_context if piece == "values" else trainer.agent.env
+        restore = owner.restore_state
+        owner.restore_state = lambda saved: restore(saved | {piece: owner.live_state()[piece].clone()})
+        evaluate(trainer)
+
+    # Warp, because MuJoCo's solver converges so far that a lost warm start may leave no mark in float32.
+    sim = "warp" if piece == "sim.warmstart" else "mujoco"
+    config = small(sim, "recurrent", **{"evaluator.reweighting": None, "evaluator.shrink": False})
+    assert trained(tmp_path, config, evaluate_forgetfully, epochs=1) != trained(tmp_path, config, epochs=1)
+
+
+def test_global_generators_and_buffers_come_back(tmp_path):
+    trainer = make_trainer(tmp_path, small())
+
+    def draws():
+        return torch.rand(1).item(), np.random.rand(), random.random()
+
+    def meddle(now):
+        draws()
+        trainer.agent.policy.module.normalizer.count += 1
+
+    def seeded_draws(between):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        between()
+        return draws()
+
+    trainer.evaluator.on_progress = meddle
+    assert seeded_draws(trainer.evaluator.evaluate) == seeded_draws(lambda: None) != seeded_draws(draws)
+    assert trainer.agent.policy.module.normalizer.count == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_checkpoint_scores_alone_as_it_did_in_training(tmp_path, sim, kind):
+    train(small(sim, kind, epochs=3, eval_every=3, num_envs=9), tmp_path, LIBRARY)
+    pe.score(tmp_path / "last.safetensors", LIBRARY, sim=sim, num_envs=2, out=tmp_path / "alone")
+    assert (tmp_path / "alone/episodes.csv").read_bytes() == (tmp_path / "eval/episodes.csv").read_bytes()
+
+
+def test_background_envs_are_varied_fall_and_restart_while_scored_envs_are_nominal(tmp_path):
+    library = pe.MotionLib([swaying(0, 45), swaying(1, 60, rise=1.0)], 50.0)
+    trainer = make_trainer(tmp_path, small(**{"evaluator.shrink": False}), library)
+    env, falls = trainer.agent.env, []
+    step = env.step
+
+    def watch(action):
+        scored = trainer.evaluator.episode_context.frame_limits > 0
+        assert torch.equal(env.varied, ~scored)
+        assert torch.equal(env.sim.physics[:, 0] == 1, scored)
+        step(action)
+        falls.append((env.failed & ~scored).sum().item())
+
+    env.step = watch
+    result = trainer.evaluator.evaluate()
+    assert sum(falls) >= 3
+    assert rows(result) == rows(pe.score(trainer.agent.policy, library, sim="mujoco"))
+
+
+def test_a_failed_evaluation_moves_no_weight_and_three_in_a_row_stop_the_run(tmp_path, caplog):
+    trainer = make_trainer(tmp_path, small(epochs=9, eval_every=1))
+    weights, before = {}, trainer.evaluator.motion_manager.weights.copy()
+
+    def fail_except_in_epoch_3(now):
+        weights[trainer.counters.epoch] = trainer.evaluator.motion_manager.weights.copy()
+        if trainer.counters.epoch != 3:
+            raise MemoryError("no room")
+
+    trainer.evaluator.on_progress = fail_except_in_epoch_3
+    with pytest.raises(RuntimeError, match=r"3 evaluations in a row failed.*no room"):
+        trainer.fit()
+    assert trainer.counters.epoch == 6
+    assert [np.array_equal(weights[epoch], before) for epoch in range(1, 7)] == [True] * 3 + [False] * 3
+    assert np.array_equal(weights[4], weights[6])
+    assert caplog.text.count("training goes on") == 4
+
+
+def test_a_run_logs_protomotions_tags_and_validation_moves_no_weight(tmp_path):
+    config, validation = small(epochs=2, eval_every=1), pe.MotionLib([swaying(50, 9, rise=9.0), swaying(51, 9)], 50.0)
+    validated, plain = train(config, tmp_path / "a", LIBRARY, validation), train(config, tmp_path / "b", LIBRARY)
+    assert everything(validated) == everything(plain)
+    assert np.array_equal(validated.evaluator.reweighter.weights, plain.evaluator.reweighter.weights)
+
+    events = EventAccumulator(str(tmp_path / "a/tensorboard")).Reload()
+    tags = [
+        "success_rate",
+        "num_evaluated",
+        "gt_error/mean",
+        "gr_error/max",
+        "max_joint_error/min",
+        "share_of_wall_time",
+    ]
+    tags += ["anchor_height_error/failure_rate", "normalized_jerk_mean", "high_jerk_frame_percentage_mean"]
+    tags += ["action_delta_mean_rad", "action_delta_max_deg", "action_rate_mean_rad_s"]
+    assert {f"eval/{tag}" for tag in tags} | {"sampling/entropy", "train/reward"} <= set(events.Tags()["scalars"])
+    assert [(it.step, it.value) for it in events.Scalars("validation/num_evaluated")] == [(1, 2), (2, 2)]
+    assert events.Scalars("eval/success_rate")[-1].value == pytest.approx(0.6)
+    assert b"sway03" in events.Tensors("eval/worst_clips/text_summary")[0].tensor_proto.string_val[0]
+    assert (tmp_path / "a/failed_motions/epoch_00000002.txt").read_text().split() == ["sway00", "sway03"]
+
+
+def test_the_best_checkpoint_is_kept_and_ties_go_to_the_newer(tmp_path, monkeypatch):
+    monkeypatch.setattr(pe.Result, "success_rate", property(lambda _: [0.2, 0.9, 0.9, 0.5][trainer.counters.epoch - 1]))
+    trainer = make_trainer(tmp_path, small(epochs=4, eval_every=1))
+    trainer.fit()
+    saved = [Checkpoint.read(tmp_path / f"{name}.safetensors").header.trainer for name in ("best", "last")]
+    assert [it["counters"]["epoch"] for it in saved] == [3, 4]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("stop", [2, 3])
+def test_a_resumed_run_equals_an_unbroken_one_and_discounts_once(tmp_path, sim, kind, stop):
+    def config(epochs):
+        return small(sim, kind, epochs=epochs, eval_every=2, **{"evaluator.reweighting.time_bins": True})
+
+    train(config(stop), tmp_path / "broken", LIBRARY)
+    resumed, unbroken = (train(config(5), tmp_path / name, LIBRARY) for name in ("broken", "unbroken"))
+    assert everything(resumed) == everything(unbroken)
+    assert resumed.evaluator.reweighter.weights.min() == pytest.approx(0.999**400)
+
+
+def test_resuming_with_other_clips_keeps_the_weights_of_those_that_remain(tmp_path):
+    train(small(epochs=1, eval_every=1), tmp_path, LIBRARY)
+    renamed = [swaying(1, 20, name="z"), swaying(3, 15, name="y", rise=3.5), swaying(77, 9, name="new")]
+    trainer = make_trainer(tmp_path, small(num_envs=4), pe.MotionLib(renamed, 50.0))
+    assert trainer.evaluator.reweighter.weights == pytest.approx([1, 1, 0.999**200])
+    assert (trainer.evaluator.reweighter.streaks.tolist(), trainer.counters.epoch) == ([0, 1, 0], 1)
+    with pytest.raises(pe.InputError, match=r"last\.safetensors: its sampling weights are for other clips"):
+        make_trainer(tmp_path, small(), pe.MotionLib(renamed[2:], 50.0))
+    with pytest.raises(pe.InputError, match="another network"):
+        make_trainer(tmp_path, small(kind="recurrent"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[:-9], "damaged"),
+        (lambda content: content.replace(b'format_version\\":1', b'format_version\\":7'), "version 7"),
+        (lambda content: content.replace(b'hidden\\":[16]', b'hidden\\":[99]', 1), "do not match"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(tmp_path, damage, message):
+    train(small(epochs=1), tmp_path, LIBRARY)
+    file = tmp_path / "last.safetensors"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(pe.InputError, match=message):
+        pe.load_policy(file)
+
+
+def test_advantages_are_discounted_sums_that_stop_at_an_episodes_end():
+    reward, values = torch.tensor([[1.0, 1, 1], [2, 2, 2]]), torch.tensor([[10.0, 10, 10], [20, 20, 20]])
+    done, failed = torch.tensor([[0, 1, 1], [0, 0, 0]]).bool(), torch.tensor([[0, 1, 0], [0, 0, 0]]).bool()
+    seen = Experience(*[None] * 5, reward, done, failed)
+    returns = values + estimate_advantages(seen, values, torch.full((3,), 40.0), gamma=0.5, gae_lambda=1.0)
+    assert returns.tolist() == [[1 + 2 / 2 + 40 / 4, 1, 1 + 10 / 2], [22] * 3]
+
+
+def test_the_normaliser_pools_batches_exactly():
+    samples, normalizer = torch.randn(90, 3, generator=torch.Generator().manual_seed(0)).cumsum(0), Normalizer(3)
+    for batch in samples.split([10, 50, 30]):
+        normalizer.absorb(batch.mean(0), batch.var(0, correction=0), len(batch))
+    torch.testing.assert_close((normalizer.variance, normalizer.mean), torch.var_mean(samples, dim=0, correction=0))
+
+
+@pytest.mark.slow
+def test_ppo_learns(tmp_path):
+    settings = {"num_envs": 128, "network.hidden": [64, 64], "ppo": {"minibatches": 4}}
+    trainer = make_trainer(tmp_path, small(**settings), pe.MotionLib([swaying(0, 300)], 50.0))
+    falls = [trainer.agent.train_epoch()["falls_per_second"] for _ in range(90)]
+    assert np.mean(falls[-15:]) < 0.75 * np.mean(falls[5:20])
