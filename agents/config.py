@@ -50,14 +50,14 @@ class PpoConfig(Config):
     horizon: PositiveInt = 16
     """Control steps of every env in one epoch."""
     passes: PositiveInt = 4
-    minibatches: PositiveInt = 8
+    minibatches: PositiveInt = 4
     gamma: float = Field(0.98, gt=0, le=1)
     gae_lambda: float = Field(0.95, ge=0, le=1)
     clip_ratio: PositiveFloat = 0.2
     entropy_weight: NonNegativeFloat = 0.002
     max_gradient_norm: PositiveFloat = 1.0
     learning_rate: PositiveFloat = 5e-4
-    target_kl: PositiveFloat | None = 0.015
+    target_kl: PositiveFloat | None = 0.02
     """The learning rate is steered to move the policy by about this much an epoch. None: it stays fixed."""
     initial_std: PositiveFloat = 0.5
 

@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("motions", help="the folder of G1 Moves' CSV files")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--epochs", type=int, default=1200)
+    parser.add_argument("--epochs", type=int, default=1100)
     parser.add_argument("--no-reweighting", action="store_true")
     parser.add_argument("--compare-with", help="another tracker to score on the same clips")
     arguments = parser.parse_args()
