@@ -1,8 +1,9 @@
 """The settings of a training run."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from protomotions_eval.config import Config
 from protomotions_eval.env.variations import Variations
@@ -97,3 +98,11 @@ class TrainConfig(SimConfig, MotionsConfig):
     rewards: RewardWeights = RewardWeights()
     ppo: PpoConfig = PpoConfig()
     evaluator: EvaluatorConfig = EvaluatorConfig()
+
+    @field_validator("variations", mode="before")
+    @classmethod
+    def _over_the_defaults(cls, given: Any) -> Any:
+        """Setting one variation must not switch the others off. `null` does that."""
+        if given is None:
+            return Variations()
+        return dict(DEFAULT_VARIATIONS) | given if isinstance(given, dict) else given

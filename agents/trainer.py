@@ -33,22 +33,23 @@ def train(
     """Runs, or resumes, the run in `out`. Libraries that are not given are read as the config says."""
     out, device = Path(out), choose_device(config)
     prepare_folder(out)
-    fabric = Fabric(
-        accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" and config.ranks == 1 else config.ranks,
-        strategy="ddp" if config.ranks > 1 else "auto",
-        loggers=TensorBoardLogger(out, name="tensorboard", version="", default_hp_metric=False),
-    )
-    fabric.launch()
+    logger = TensorBoardLogger(out, name="tensorboard", version="", default_hp_metric=False)
     precision = torch.get_float32_matmul_precision()
     try:
         if device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32. Evaluation switches it off for itself.
+        fabric = Fabric(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" and config.ranks == 1 else config.ranks,
+            strategy="ddp" if config.ranks > 1 else "auto",
+            loggers=logger,
+        )
+        fabric.launch()
         trainer = Trainer(config, fabric, out, motion_lib, validation)
         trainer.fit()
     finally:
         torch.set_float32_matmul_precision(precision)
-        fabric.logger.finalize("finished")
+        logger.finalize("finished")
     return trainer
 
 

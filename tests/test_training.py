@@ -9,7 +9,7 @@ from lightning.fabric import Fabric
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import protomotions_eval as pe
-from agents.config import TrainConfig
+from agents.config import RewardWeights, TrainConfig
 from agents.ppo import Experience, estimate_advantages
 from agents.trainer import Trainer, train
 from protomotions_eval.policies.checkpoint import Checkpoint
@@ -92,7 +92,8 @@ def test_that_equality_fails_when_a_piece_is_not_restored(tmp_path, piece):
         owner = trainer.agent.policy_context if piece == "values" else trainer.agent.env
         restore = owner.restore_state
         owner.restore_state = lambda saved: restore(saved | {piece: owner.live_state()[piece].clone()})
-        evaluate(trainer)
+        # A finished evaluation leaves only background envs, and these are varied as in training.
+        (evaluate_and_raise if piece == "varied" else evaluate)(trainer)
 
     # Warp, because MuJoCo's solver converges so far that a lost warm start may leave no mark in float32.
     sim = "warp" if piece == "sim.warmstart" else "mujoco"
@@ -251,9 +252,22 @@ def test_the_normaliser_pools_batches_exactly():
     torch.testing.assert_close((normalizer.variance, normalizer.mean), torch.var_mean(samples, dim=0, correction=0))
 
 
-@pytest.mark.slow
-def test_ppo_learns(tmp_path):
-    settings = {"num_envs": 128, "network.hidden": [64, 64], "ppo": {"minibatches": 4}}
-    trainer = make_trainer(tmp_path, small(**settings), pe.MotionLib([swaying(0, 300)], 50.0))
-    falls = [trainer.agent.train_epoch()["falls_per_second"] for _ in range(90)]
-    assert np.mean(falls[-15:]) < 0.75 * np.mean(falls[5:20])
+@pytest.mark.parametrize("kind", KINDS)
+def test_ppo_unlearns_a_bad_pose(tmp_path, kind):
+    rewards = dict.fromkeys(RewardWeights.model_fields, 0) | {"joint_pos": 50}
+    config = small(kind=kind, num_envs=64, rewards=rewards, ppo={"horizon": 8, "gamma": 0.8, "learning_rate": 3e-3})
+    trainer = make_trainer(tmp_path, config, pe.MotionLib([swaying(0, 30)], 50.0))
+    trainer.agent.policy.module.head[-1].bias.data[15:] = 1.0
+
+    def joint_error():
+        return trainer.evaluator.evaluate().summary()["metrics"]["joint_error"]["mean"]
+
+    before = joint_error()
+    for _ in range(25):
+        trainer.agent.train_epoch()
+    assert joint_error() < 0.75 * before
+
+
+def test_setting_one_variation_keeps_the_others():
+    assert small(**{"variations.push_velocity": 0}).variations.friction == TrainConfig().variations.friction != (1, 1)
+    assert small(variations=None).variations == pe.Variations()
