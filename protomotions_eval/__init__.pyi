@@ -20,6 +20,8 @@ from .motions import pack as pack
 from .policies.context import PolicyContext as PolicyContext
 from .policies.contract import Contract as Contract
 from .policies.contract import Term as Term
+from .policies.contract_files import load_contract as load_contract
+from .policies.export import export_policy as export_policy
 from .policies.loading import load_policy as load_policy
 from .policies.policy import Policy as Policy
 from .results.files import save_result as save_result

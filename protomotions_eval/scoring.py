@@ -16,12 +16,20 @@ from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.files import prepare_folder, save_result
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.terminal import progress_bar
-from protomotions_eval.robot.robot import g1
+from protomotions_eval.robot.robot import Robot, g1
 from protomotions_eval.sim import SimConfig
 
 
 class ScoreConfig(EvaluatorConfig, SimConfig, MotionsConfig):
     """Every key of `score`: the same in YAML, on the command line and in Python."""
+
+    contract: Path | None = None
+    """A contract file, a run's folder, or a built-in contract's name. None: what the policy's own files say."""
+    robot: Path | None = None
+    """A robot's description, or its MJCF with the description beside it. None: the G1."""
+
+    def load_robot(self) -> Robot:
+        return g1() if self.robot is None else Robot(self.robot)
 
 
 def score(
@@ -36,7 +44,7 @@ def score(
     """Scores a policy on each distinct clip.
 
     Args:
-        policy: An ONNX export, or a `Policy`.
+        policy: A file that `load_policy` opens, or a `Policy`.
         motions: Paths, a library, or a list of clips. None: the config's, or else the policy's embedded clip.
         out: A folder for the result files.
         config: A YAML file of `ScoreConfig` keys.
@@ -57,7 +65,8 @@ def score(
 
 def standalone_evaluator(policy: Policy, motion_lib: MotionLib, config: ScoreConfig) -> MimicEvaluator:
     """The evaluator of training, on an agent that does not learn and has no more envs than episodes."""
-    env = TrackingEnv(motion_lib, policy.contract, config, seed=config.seed, max_envs=len(motion_lib) * config.repeats)
+    robot, episodes = config.load_robot(), len(motion_lib) * config.repeats
+    env = TrackingEnv(motion_lib, policy.contract, config, robot=robot, seed=config.seed, max_envs=episodes)
     return MimicEvaluator(FrozenAgent(policy, env), None, config)
 
 
@@ -74,13 +83,17 @@ def open_inputs(
     )
     options = schema.load(config, settings if in_memory or motions is None else settings | {"motions": motions})
     if not isinstance(policy, Policy):
-        policy = load_policy(policy)
+        policy = load_policy(policy, options.contract)
+    elif options.contract is not None:
+        raise InputError("a Policy has its contract already; pass the contract to load_policy instead")
+    robot = options.load_robot()
     with blamed_on(policy.source or "the policy"):
-        check_contract(policy.contract, g1())
+        check_contract(policy.contract, robot)
     control_fps = policy.contract.control_fps
     if in_memory:
-        return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps, g1()), options
-    paths = options.motions if options.motions is not None else policy.source
+        return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps, robot), options
+    can_embed = policy.source is not None and policy.source.suffix.lower() == ".onnx"
+    paths = policy.source if options.motions is None and can_embed else options.motions
     if paths is None:
-        raise InputError("there are no clips to score; pass motions")
-    return policy, load_motions(paths, control_fps=control_fps, **options.clip_settings()), options
+        raise InputError("there are no clips to score; pass motions (--motions)")
+    return policy, load_motions(paths, control_fps=control_fps, robot=robot, **options.clip_settings()), options

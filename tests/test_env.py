@@ -44,6 +44,12 @@ def test_every_term_matches_mujoco_in_the_policys_joint_order(sim):
     linear, angular = local_velocity(robot, mujoco.mjtObj.mjOBJ_SITE, "imu_in_pelvis")
     expected = {
         "actions": np.sin(np.arange(JOINTS) + 4),
+        "anchor_quat": np.roll(robot.body("torso_link").xquat, -1),
+        "ref_anchor_quat": np.roll(ref.body("torso_link").xquat, -1),
+        "base_roll_pitch": Rotation.from_quat(robot.qpos[3:7], scalar_first=True).as_euler("xyz")[:2],
+        "ref_base_roll_pitch": Rotation.from_matrix(ref_torso).as_euler("xyz")[:2],
+        "ref_joint_vel": ref.qvel[6:][order],
+        "root_lin_vel": local_velocity(robot, mujoco.mjtObj.mjOBJ_XBODY, "pelvis")[0],
         "base_ang_vel": angular,
         "base_lin_vel": linear,
         "body_pos_error_b": (from_anchor(*bodies([ref.qpos])) - from_anchor(*bodies([robot.qpos])))[0, TRACKED].ravel(),
@@ -92,6 +98,22 @@ def test_terms_are_clipped_then_scaled_and_kept_oldest_first(sim):
     assert env.state.target.unique().tolist() == [0.25]
 
 
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [({}, [0, 0, 1, 2]), ({"history_order": "current_first", "history_start": "zeros"}, [2, None, 0, 1])],
+)
+def test_a_group_keeps_its_history_step_by_step(sim, settings, steps):
+    clip = swaying(0, 3)
+    ahead = pe.Term(name="ref_joint_pos", elements=[5, 1], scale=(1, 2), lookahead=2)
+    age = pe.Term(name="age", function=lambda state: state.age[:, None] + 1.0)
+    group = pe.Term(name="group", terms=[ahead, age], history=4, **settings)
+    env = make_env(sim, pe.Contract(observations=[group]), [clip])
+    for step in range(2):
+        wiggle(env, step)
+    expected = [[0, 0, 0] if t is None else [*clip.qpos[min(t + 2, 3), [12, 8]] * (1, 2), t + 1] for t in steps]
+    np.testing.assert_allclose(array(env.observation[0]), np.ravel(expected), atol=1e-6)
+
+
 def test_resetting_one_env_on_every_step_does_not_disturb_another(sim):
     disturbed, undisturbed = make_env(sim), make_env(sim)
     first = torch.tensor([True, False], device=disturbed.device)
@@ -124,6 +146,10 @@ def test_clips_are_drawn_by_weight_and_never_at_weight_zero(sim):
         ({"joint_names": pe.g1().joint_names[:23]}, "does not fit the robot.*23 joints.*right_elbow_joint"),
         ({"observations": ["joint_torque"]}, "'joint_torque', which is unknown.*joint_vel"),
         ({"action_scale": [1.0, 2.0]}, "action_scale has 2 entries"),
+        ({"stiffness": {".*_toe_joint": 1}}, "stiffness.*matches no joint"),
+        ({"stiffness": {"*knee*": 1}}, "no regular expression"),
+        ({"observations": [{"name": "base_ang_vel", "elements": [3]}]}, "choose from 0 to 2"),
+        ({"observations": [{"name": "group", "terms": ["actions"], "scale": 2}]}, "only the history settings"),
         ({"anchor": "chest"}, "no body 'chest'"),
         ({"control_fps": 100}, "library is at 50 Hz"),
     ],

@@ -97,7 +97,7 @@ def test_metadata_gives_scales_clips_history_and_gains(tmp_path):
     ("changes", "message"),
     [
         ({"joint_names": None}, "metadata lacks joint_names"),
-        ({"operator": "Softmax"}, "operators Softmax"),
+        ({"operator": "Hardmax"}, "operators Hardmax"),
         ({"action_scale": "big"}, "action_scale is not a list of numbers"),
         ({"width": 40}, r"32 numbers.*joint_pos 29, base_ang_vel 3"),
         ({"observation_names": "joint_pos,height_scan"}, "'height_scan', which is unknown"),

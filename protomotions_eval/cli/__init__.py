@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli import bench, inspect, pack, score
+from protomotions_eval.cli import bench, export, inspect, pack, score
 
-_COMMANDS = {"score": score, "bench": bench, "inspect": inspect, "pack": pack}
+_COMMANDS = {"score": score, "bench": bench, "inspect": inspect, "pack": pack, "export": export}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,7 +6,11 @@ from protomotions_eval.cli.settings import add_setting_flags, overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("policy", metavar="POLICY", help="an ONNX export; without --motions, its own clip is scored")
+    parser.add_argument(
+        "policy",
+        metavar="POLICY",
+        help="a checkpoint of ours or rsl_rl's, ONNX or TorchScript; without --motions, its embedded clip is scored",
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="folder for the result files")
     add_setting_flags(parser)
 

@@ -23,7 +23,13 @@ _CLIP_FLAGS: dict[str, dict[str, Any]] = {
     "exclude": _NAMES | {"help": "clips to leave out, given as for --only"},
     "skip_bad": {"action": "store_true", "default": None, "help": "go on without the files that cannot be used"},
 }
+_ROBOT_FLAG = {"robot": {"metavar": "FILE", "help": "another robot's MJCF or description (default: the G1)"}}
 _FLAGS: dict[str, dict[str, Any]] = {
+    "contract": {
+        "metavar": "FILE|NAME",
+        "help": "what the policy observes and outputs: a YAML file, a run's folder, or a name such as twist2 or mjlab",
+    },
+    **_ROBOT_FLAG,
     "motions": {"nargs": "+", "action": "extend", "metavar": "PATH", "help": _PATHS_HELP},
     **_CLIP_FLAGS,
     "criteria": {
@@ -61,13 +67,16 @@ def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
 def add_clip_arguments(parser: argparse.ArgumentParser) -> None:
     """For commands that read clips without a policy."""
     parser.add_argument("paths", nargs="+", metavar="PATH", help=_PATHS_HELP)
-    _add_flags(parser, _CLIP_FLAGS)
+    _add_flags(parser, _CLIP_FLAGS | _ROBOT_FLAG)
     parser.add_argument("--control-fps", type=float, default=50.0, metavar="N", help="the policy's rate (default: 50)")
 
 
 def clip_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `load_motions`."""
-    return _given(arguments, [*_CLIP_FLAGS, "control_fps"])
+    from protomotions_eval.robot.robot import Robot
+
+    robot = {} if arguments.robot is None else {"robot": Robot(arguments.robot)}
+    return _given(arguments, [*_CLIP_FLAGS, "control_fps"]) | robot
 
 
 def _add_flags(parser: argparse.ArgumentParser, flags: dict[str, dict[str, Any]]) -> None:

@@ -36,6 +36,13 @@ def gravity_in(pose: wp.transform) -> wp.vec3:
 
 
 @wp.func
+def roll_pitch(pose: wp.transform) -> wp.vec2:
+    """The first two Euler angles, of turns about the world's x, y and z in that order."""
+    up = -gravity_in(pose)
+    return wp.vec2(wp.atan2(up[1], up[2]), wp.asin(-up[0]))
+
+
+@wp.func
 def heading(pose: wp.transform) -> wp.quat:
     """The turn about z that points the world's x axis where the body's points."""
     forward = wp.transform_vector(pose, wp.vec3(1.0, 0.0, 0.0))

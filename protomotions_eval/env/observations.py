@@ -1,7 +1,7 @@
 """From a contract's terms to the policy's input: the term's value, then noise, bounds, scale and history."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -34,10 +34,14 @@ class _Feature(NamedTuple):
     element: int
     """Its place in the term or, if custom, its column among the users' values."""
     column: int
-    """Where its oldest value goes."""
+    """Where its current value goes."""
+    oldest: int
+    """Where the first of its earlier values goes."""
     stride: int
-    """Columns from one of its values to the next newer one."""
-    history: int
+    """Columns from one of its earlier values to the next."""
+    earlier: int
+    """The number of earlier values."""
+    starts_at_zero: int
     noise: float
     low: float
     high: float
@@ -49,8 +53,10 @@ class _FeatureArrays:
     term: wp.array[int]
     element: wp.array[int]
     column: wp.array[int]
+    oldest: wp.array[int]
     stride: wp.array[int]
-    history: wp.array[int]
+    earlier: wp.array[int]
+    starts_at_zero: wp.array[int]
     noise: wp.array[float]
     low: wp.array[float]
     high: wp.array[float]
@@ -63,7 +69,7 @@ def call_on_state(name: str, function: StateFunction, state: TrackingState, outp
 
 
 class Observer:
-    """Keeps `values` [envs, width] up to date. The older columns of `values` are the history.
+    """Keeps `values` [envs, width] up to date. The history is kept in `values` itself.
 
     Attributes:
         widths: Each term's name and number of columns.
@@ -71,25 +77,30 @@ class Observer:
     """
 
     def __init__(self, env: "TrackingEnv") -> None:
-        terms = env.contract.observations
+        terms = env.contract.terms
         if unknown := env.variations.sensor_noise.keys() - {term.name for term in terms}:
             raise InputError(f"sensor_noise names {min(unknown)!r}, which the policy does not observe; remove it")
-        sizes = [_size(term, env) for term in terms]
-        self.widths = [(term.name, size * term.history) for term, size in zip(terms, sizes, strict=True)]
-        self.values = torch.zeros(env.num_envs, sum(width for _, width in self.widths), device=env.device)
         self.calls: list[RowwiseCall] = []
-        self._custom = torch.zeros_like(self.values)
         self._work: list[Callable[[], None]] = []
+        self.widths: list[tuple[str, int]] = []
+        self._custom = torch.zeros(env.num_envs, sum(_size(term, env) for term in terms), device=env.device)
+        self._custom_used = 0
 
         states = {frames: self._state_ahead(env, frames) for frames in sorted({term.lookahead for term in terms})}
         features: dict[int, list[_Feature]] = defaultdict(list)
-        column = 0
-        for term, size in zip(terms, sizes, strict=True):
-            if term.function is not None:
-                name, output = f"observation term {term.name!r}", self._custom[:, column : column + size]
-                self.calls.append(call_on_state(name, term.function, states[term.lookahead], output))
-            features[term.lookahead] += _features(term, size, column, env.variations.sensor_noise.get(term.name, 0))
-            column += size * term.history
+        start = 0
+        for block in env.contract.observations:
+            elements = [
+                (term, *source) for term in block.members for source in self._sources(term, env, states[term.lookahead])
+            ]
+            for i, (term, kind, element, scale) in enumerate(elements):
+                place = _place(block, start + i, len(elements))
+                noise = env.variations.sensor_noise.get(term.name, 0)
+                low, high = term.clip or (-np.inf, np.inf)
+                features[term.lookahead].append(_Feature(kind, element, *place, noise, low, high, scale))
+            self.widths.append((block.name, len(elements) * block.history))
+            start += len(elements) * block.history
+        self.values = torch.zeros(env.num_envs, start, device=env.device)
         self._work += self.calls
         self._work += [self._bind(env, features[frames], state) for frames, state in states.items()]
 
@@ -97,6 +108,23 @@ class Observer:
         """Observes the env's selected rows. The others keep their values and their history."""
         for work in self._work:
             work()
+
+    def _sources(self, term: Term, env: "TrackingEnv", state: TrackingState) -> list[tuple[int, int, float]]:
+        """The `term`, `element` and `scale` of each of its features. A user's term gets its call and its columns."""
+        size = _size(term, env)
+        kept = term.elements or range(size)
+        if max(kept) >= size:
+            raise InputError(f"observation term {term.name!r} has {size} elements; choose from 0 to {size - 1}")
+        if np.size(term.scale) not in (1, len(kept)):
+            raise InputError(f"observation term {term.name!r} has {len(kept)} elements; give it one scale or as many")
+        if term.function is None:
+            kind, first = list(TERMS).index(term.name), 0
+        else:
+            kind, first = _CUSTOM, self._custom_used
+            self._custom_used += size
+            output = self._custom[:, first : first + size]
+            self.calls.append(call_on_state(f"observation term {term.name!r}", term.function, state, output))
+        return [(kind, first + i, scale) for i, scale in zip(kept, np.broadcast_to(term.scale, len(kept)), strict=True)]
 
     def _state_ahead(self, env: "TrackingEnv", frames: int) -> TrackingState:
         """The robots as they are, with the reference so many frames later."""
@@ -129,13 +157,12 @@ def _size(term: Term, env: "TrackingEnv") -> int:
         return term.function(env.state).shape[-1]
 
 
-def _features(term: Term, size: int, column: int, noise: float) -> Iterator[_Feature]:
-    if np.size(term.scale) not in (1, size):
-        raise InputError(f"observation term {term.name!r} has {size} elements; give it one scale or {size}")
-    kind, first = (list(TERMS).index(term.name), 0) if term.function is None else (_CUSTOM, column)
-    low, high = term.clip or (-np.inf, np.inf)
-    for i, scale in enumerate(np.broadcast_to(term.scale, size)):
-        yield _Feature(kind, first + i, column + i, size, term.history, noise, low, high, scale)
+def _place(block: Term, first: int, stride: int) -> tuple[int, int, int, int, int]:
+    """The fields from `column` to `starts_at_zero` of a feature whose leftmost value goes to `first`."""
+    earlier = block.history - 1
+    current_first = block.history_order == "current_first"
+    column, oldest = (first, first + stride) if current_first else (first + earlier * stride, first)
+    return column, oldest, stride, earlier, block.history_start == "zeros"
 
 
 @wp.kernel
@@ -153,6 +180,7 @@ def _observe(
         return
     kind = features.term[feature]
     column = features.column[feature]
+    older = features.oldest[feature]
     value = float(0.0)
     if kind == _CUSTOM:
         value = custom[env, features.element[feature]]
@@ -160,13 +188,14 @@ def _observe(
         if kind == candidate:
             value = wp.static(_FUNCTIONS[candidate])(state, layout, env, features.element[feature])
     if features.noise[feature] > 0.0 and varier.varied[env]:
-        rng = stream(varier, env, SENSOR, state.age[env] * observation.shape[1] + column)
+        rng = stream(varier, env, SENSOR, state.age[env] * observation.shape[1] + older)
         value += features.noise[feature] * wp.randf(rng, -1.0, 1.0)
     if not wp.isnan(value):  # Clamping would hide it.
         value = wp.clamp(value, features.low[feature], features.high[feature]) * features.scale[feature]
 
-    for _ in range(features.history[feature] - 1):
-        newer = column + features.stride[feature]
-        observation[env, column] = wp.where(state.age[env] == 0, value, observation[env, newer])
-        column = newer
+    before_start = wp.where(features.starts_at_zero[feature] != 0, 0.0, value)
+    for remaining in range(features.earlier[feature], 0, -1):
+        newer = wp.where(remaining == 1, column, older + features.stride[feature])
+        observation[env, older] = wp.where(state.age[env] == 0, before_start, observation[env, newer])
+        older = newer
     observation[env, column] = value

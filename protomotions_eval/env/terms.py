@@ -5,7 +5,15 @@ from typing import Any, Literal, NamedTuple
 import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
-from protomotions_eval.env.geometry import gravity_in, in_heading_frame, position, read_vec3, rotation, to_local
+from protomotions_eval.env.geometry import (
+    gravity_in,
+    in_heading_frame,
+    position,
+    read_vec3,
+    roll_pitch,
+    rotation,
+    to_local,
+)
 from protomotions_eval.env.kinematics import Tree, body_velocity
 from protomotions_eval.env.state import StateArrays
 from protomotions_eval.robot.robot import Robot
@@ -49,6 +57,21 @@ def base_lin_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
 
 
 @wp.func
+def root_lin_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return to_local(state.body_pose[env, 0], read_vec3(state.qvel, env, 0))[i]
+
+
+@wp.func
+def base_roll_pitch(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return roll_pitch(state.body_pose[env, 0])[i]
+
+
+@wp.func
+def anchor_quat(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return rotation(state.body_pose[env, layout.anchor])[i]
+
+
+@wp.func
 def base_ang_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
     return state.qvel[env, 3 + i]
 
@@ -64,12 +87,17 @@ def ref_joint_pos(state: StateArrays, layout: Layout, env: int, i: int) -> float
 
 
 @wp.func
+def ref_joint_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return state.ref_qvel[env, ROOT_QVEL + layout.robot_joints[i]]
+
+
+@wp.func
 def command(state: StateArrays, layout: Layout, env: int, i: int) -> float:
     """The reference's joint angles, then its joint speeds."""
     joints = layout.robot_joints.shape[0]
     if i < joints:
         return ref_joint_pos(state, layout, env, i)
-    return state.ref_qvel[env, ROOT_QVEL + layout.robot_joints[i - joints]]
+    return ref_joint_vel(state, layout, env, i - joints)
 
 
 @wp.func
@@ -100,6 +128,16 @@ def ref_base_lin_vel_b(state: StateArrays, layout: Layout, env: int, i: int) -> 
 def ref_base_ang_vel_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
     _linear, angular = body_velocity(layout.tree, state.ref_body_pose, state.ref_qvel, env, layout.anchor)
     return to_local(state.ref_body_pose[env, layout.anchor], angular)[i]
+
+
+@wp.func
+def ref_base_roll_pitch(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return roll_pitch(state.ref_body_pose[env, layout.anchor])[i]
+
+
+@wp.func
+def ref_anchor_quat(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    return rotation(state.ref_body_pose[env, layout.anchor])[i]
 
 
 @wp.func
@@ -136,8 +174,10 @@ class BuiltinTerm(NamedTuple):
 
 TERMS = {
     "actions": BuiltinTerm(actions, 1, "joint"),
+    "anchor_quat": BuiltinTerm(anchor_quat, 4),
     "base_ang_vel": BuiltinTerm(base_ang_vel, 3),
     "base_lin_vel": BuiltinTerm(base_lin_vel, 3),
+    "base_roll_pitch": BuiltinTerm(base_roll_pitch, 2),
     "body_pos_error_b": BuiltinTerm(body_pos_error_b, 3, "tracked body"),
     "command": BuiltinTerm(command, 2, "joint"),
     "joint_pos": BuiltinTerm(joint_pos, 1, "joint"),
@@ -145,10 +185,14 @@ TERMS = {
     "motion_anchor_ori_b": BuiltinTerm(motion_anchor_ori_b, 6),
     "motion_anchor_pos_b": BuiltinTerm(motion_anchor_pos_b, 3),
     "projected_gravity": BuiltinTerm(projected_gravity, 3),
+    "ref_anchor_quat": BuiltinTerm(ref_anchor_quat, 4),
     "ref_base_ang_vel_b": BuiltinTerm(ref_base_ang_vel_b, 3),
     "ref_base_height": BuiltinTerm(ref_base_height, 1),
     "ref_base_lin_vel_b": BuiltinTerm(ref_base_lin_vel_b, 3),
+    "ref_base_roll_pitch": BuiltinTerm(ref_base_roll_pitch, 2),
     "ref_foot_height": BuiltinTerm(ref_foot_height, 1, "foot"),
     "ref_gravity_b": BuiltinTerm(ref_gravity_b, 3),
     "ref_joint_pos": BuiltinTerm(ref_joint_pos, 1, "joint"),
+    "ref_joint_vel": BuiltinTerm(ref_joint_vel, 1, "joint"),
+    "root_lin_vel": BuiltinTerm(root_lin_vel, 3),
 }

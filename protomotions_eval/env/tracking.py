@@ -72,7 +72,7 @@ class TrackingEnv(Stateful):
             anchor=self.robot.body_index(contract.anchor or self.robot.description.anchor),
             tracked=ints(self.robot.body_indices(self.robot.description.tracked_bodies), self.device),
             feet=ints(self.robot.body_indices(self.robot.description.feet), self.device),
-            imu_offset=wp.vec3(model.site(self.robot.description.imu_site).pos),
+            imu_offset=wp.vec3(self.robot.imu_offset),
         )
         self._allocate(sim, MimicMotionManager(motion_lib, sim.num_envs, self.device, seed))
 
@@ -195,7 +195,7 @@ class TrackingEnv(Stateful):
 def check_contract(contract: Contract, robot: Robot) -> JointMap:
     """Refuses a contract that this robot cannot serve, before any clip is read or kernel compiled."""
     joints = JointMap(contract, robot)
-    for term in contract.observations:
+    for term in contract.terms:
         if term.function is None and term.name not in TERMS:
             raise InputError(f"it observes {term.name!r}, which is unknown; known terms are {', '.join(TERMS)}")
     robot.body_index(contract.anchor or robot.description.anchor)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import mujoco
 import numpy as np
 import torch
 import warp as wp
@@ -57,21 +56,10 @@ def _subject(env: TrackingEnv, trail: Trail) -> Any:
         tree=env.tree,
         trail=trail.arrays,
         anchor=robot.body_index(described.anchor),
-        soles=floats([_sole_spheres(model, foot) for foot in described.feet], env.device),
+        soles=floats(robot.soles, env.device),
         servos=floats(np.stack(servos, axis=1), env.device),
         **{field: ints(robot.body_indices(names), env.device) for field, names in body_sets.items()},
     )
-
-
-def _sole_spheres(model: mujoco.MjModel, foot: str) -> list[list[float]]:
-    """The two end spheres of each of the foot's capsules."""
-    spheres = []
-    for geom in np.flatnonzero(model.geom_bodyid == model.body(foot).id):
-        radius, half_length, _ = model.geom_size[geom]
-        half_axis = np.empty(3)
-        mujoco.mju_rotVecQuat(half_axis, np.array([0, 0, half_length]), model.geom_quat[geom])
-        spheres += [[*(model.geom_pos[geom] + end * half_axis), radius] for end in (-1, 1)]
-    return spheres
 
 
 @wp.kernel

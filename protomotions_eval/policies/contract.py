@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PlainSerializer, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PlainSerializer, PositiveFloat, model_validator
 
 from motion_lib.errors import InputError
+from motion_lib.skeleton import JointOrder
 from protomotions_eval.config import Config
+from protomotions_eval.robot.per_joint import NonNegativePerJoint, PerJoint, per_joint
 from protomotions_eval.robot.robot import Robot
 
 StateFunction = Annotated[
@@ -22,41 +24,70 @@ class Term(Config):
     """One block of the observation. A plain string stands for the built-in term of that name."""
 
     name: str
+    elements: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+    """The elements to keep, in this order. None: all."""
     scale: float | tuple[float, ...] = 1.0
     clip: tuple[float, float] | None = None
     """Bounds on the value, before scaling."""
     history: int = Field(1, ge=1, le=1000)
-    """This many values, oldest first. A new episode starts with copies of its first."""
+    """The number of values, the current one included."""
+    history_order: Literal["oldest_first", "current_first"] = "oldest_first"
+    """`current_first`: the current value, then the earlier ones from the oldest on."""
+    history_start: Literal["copies", "zeros"] = "copies"
+    """What stands for the values before an episode's first: copies of it, or zeros."""
     lookahead: int = Field(0, ge=0, le=1000)
     """The reference is read this many frames ahead. Past its end a clip holds its last frame."""
     function: StateFunction | None = None
     """Computes a term of your own: [envs, width]."""
+    terms: tuple["Term", ...] = ()
+    """Makes this a group: these terms, side by side, share one history that is laid out step by step."""
+
+    @property
+    def members(self) -> tuple["Term", ...]:
+        return self.terms or (self,)
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
 
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        if self.clip is not None and self.clip[0] > self.clip[1]:
+            raise ValueError("clip must be [low, high]")
+        if any(term.terms or term.history > 1 for term in self.terms):
+            raise ValueError("a term in a group can have no history or terms of its own; set history on the group")
+        if self.terms and (self.elements or self.clip or self.lookahead or self.function or self.scale != 1):
+            raise ValueError("a group takes only the history settings; set the others on its terms")
+        return self
+
 
 class Contract(Config):
-    """Per-joint values are in the order of `joint_names`. One number stands for all joints."""
+    """Per-joint values are in the order of `joint_names`. See `PerJoint` for their forms."""
 
     observations: tuple[Term, ...] = Field(min_length=1)
-    joint_names: tuple[str, ...] | None = None
-    """The order of joints in observations and actions. None: the robot's."""
-    default_joint_pos: float | tuple[float, ...] = 0.0
+    joint_names: tuple[str, ...] | JointOrder | None = None
+    """The order of joints in observations and actions: their names, `mujoco` or `isaac`. None: the robot's."""
+    default_joint_pos: PerJoint = 0.0
     action_mode: Literal["default_offset", "reference_residual"] = "default_offset"
     """A servo's target is scale x action, added to the default pose or to the reference's joint angle."""
-    action_scale: float | tuple[float, ...] = 1.0
+    action_scale: PerJoint = 1.0
     action_clip: PositiveFloat | None = None
     """A bound on the action's size, before scaling."""
-    stiffness: NonNegativeFloat | tuple[NonNegativeFloat, ...] | None = None
+    stiffness: NonNegativePerJoint | None = None
     """N m / rad. None: the robot's."""
-    damping: NonNegativeFloat | tuple[NonNegativeFloat, ...] | None = None
+    damping: NonNegativePerJoint | None = None
     """N m s / rad. None: the robot's."""
     anchor: str | None = None
     """The body that the anchor and `ref_base` terms describe. None: the robot's anchor."""
     control_fps: float = Field(50.0, ge=10, le=1000)
+    activation: str | None = None
+    """Between the layers of an rsl_rl checkpoint, which does not store it."""
+
+    @property
+    def terms(self) -> list[Term]:
+        """The observation's terms, with each group's in its place."""
+        return [term for block in self.observations for term in block.members]
 
     def with_changes(self, **changes: Any) -> Self:
         return self.load(overrides=dict(self) | changes)
@@ -66,7 +97,8 @@ class JointMap:
     """A contract fitted to a robot. Arrays are [joints], in the policy's order unless named otherwise."""
 
     def __init__(self, contract: Contract, robot: Robot) -> None:
-        names = contract.joint_names or robot.joint_names
+        order = contract.joint_names or "mujoco"
+        names = robot.joints_in(order) if isinstance(order, str) else order
         if sorted(names) != sorted(robot.joint_names):
             unknown = [name for name in names if name not in robot.joint_names]
             missing = [name for name in robot.joint_names if name not in names]
@@ -75,17 +107,11 @@ class JointMap:
                 f"{len(robot.joint_names)} (unknown: {', '.join(unknown) or 'none'}; "
                 f"missing: {', '.join(missing) or 'none'}); use a policy trained for this robot"
             )
-        self._contract = contract
         self.robot_joints = np.array([robot.joint_names.index(name) for name in names])
-        self.default_pos = self._per_joint("default_joint_pos")
-        self.action_scale = self._per_joint("action_scale")
+        self.default_pos = per_joint("default_joint_pos", contract.default_joint_pos, names, 0)
+        self.action_scale = per_joint("action_scale", contract.action_scale, names, 1)
+        own_gains = {"stiffness": robot.model.actuator_gainprm[:, 0], "damping": -robot.model.actuator_biasprm[:, 2]}
         self.robot_stiffness, self.robot_damping = (
-            None if getattr(contract, gain) is None else self._per_joint(gain)[np.argsort(self.robot_joints)]
-            for gain in ("stiffness", "damping")
+            per_joint(gain, getattr(contract, gain), names, own[self.robot_joints])[np.argsort(self.robot_joints)]
+            for gain, own in own_gains.items()
         )
-
-    def _per_joint(self, field: str) -> np.ndarray:
-        values, joints = np.array(getattr(self._contract, field)), len(self.robot_joints)
-        if values.ndim and len(values) != joints:
-            raise InputError(f"the policy's {field} has {len(values)} entries; give one for each of {joints} joints")
-        return np.full(joints, values)

@@ -1,11 +1,13 @@
-"""The contract in the metadata of a BeyondMimic-style or mjlab export."""
+"""The contract in the metadata of an export of mjlab, BeyondMimic or holosoma."""
 
+import json
 from typing import Any
 
 import numpy as np
 
 from motion_lib.errors import InputError
 from protomotions_eval.policies.contract import Contract
+from protomotions_eval.policies.foreign_yaml import known_layout
 
 _REQUIRED = ("joint_names", "observation_names", "default_joint_pos", "action_scale")
 _PER_JOINT = {
@@ -17,10 +19,17 @@ _PER_JOINT = {
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+def holosoma_settings(metadata: dict[str, str]) -> dict[str, Any]:
+    """What its JSON metadata adds to the built-in contract."""
+    fields = {"dof_names": "joint_names", "kp": "stiffness", "kd": "damping", "action_scale": "action_scale"}
+    with known_layout("holosoma's metadata"):
+        return {field: json.loads(metadata[key]) for key, field in fields.items() if key in metadata}
+
+
 def contract_from_metadata(metadata: dict[str, str]) -> Contract:
     """Lists are separated by commas, and lists inside lists by semicolons."""
     if missing := [key for key in _REQUIRED if key not in metadata]:
-        raise InputError(f"its metadata lacks {', '.join(missing)}; export it with the metadata that mjlab attaches")
+        raise InputError(f"its metadata lacks {', '.join(missing)}; pass --contract")
     joint_names = metadata["joint_names"].split(",")
     settings: dict[str, Any] = {
         "joint_names": joint_names,

@@ -1,115 +1,151 @@
 """An ONNX graph as a torch module, so that a batch-of-one export runs on all envs inside the captured step."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import onnx
 import torch
 from torch import nn
-from torch.nn import functional
 
 from motion_lib.errors import InputError
 from motion_lib.formats.onnx import constants
-
-
-def _gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    c: torch.Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> torch.Tensor:
-    is_linear_layer = (alpha, beta, transA, transB) == (1, 1, 0, 1) and c is not None and c.ndim == 1
-    if is_linear_layer and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        # On AMD processors oneDNN takes two thirds of the time of torch's default, MKL.
-        return functional.linear(a.to_mkldnn(), b, c).to_dense()
-    a, b = a.T if transA else a, b.T if transB else b
-    return alpha * (a @ b) if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
-
-
-def _clip(x: torch.Tensor, low: Any = None, high: Any = None, **bounds: float) -> torch.Tensor:
-    """The bounds are inputs since opset 11 and attributes before it."""
-    low, high = bounds.get("min", low), bounds.get("max", high)
-    return x if low is None and high is None else torch.clamp(x, low, high)
-
-
-# Inputs are positional and attributes are keywords, as the ONNX specification names them. None of these
-# operators writes a batch size into the graph, so each takes any number of rows.
-_OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
-    "Add": torch.add,
-    "Clip": _clip,
-    "Concat": lambda *parts, axis: torch.cat(parts, axis),
-    "Div": torch.div,
-    "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
-    "Erf": torch.erf,
-    "Gemm": _gemm,
-    "Identity": lambda x: x,
-    "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
-    "MatMul": torch.matmul,
-    "Mul": torch.mul,
-    "Pow": torch.pow,
-    "Relu": torch.relu,
-    "Sigmoid": torch.sigmoid,
-    "Softplus": functional.softplus,
-    "Sqrt": torch.sqrt,
-    "Sub": torch.sub,
-    "Tanh": torch.tanh,
-}
+from protomotions_eval.policies.onnx_operators import FIRST_HOST_INPUT, OPERATORS, fast_gemm
 
 
 class _Node(NamedTuple):
-    operator: Callable[..., torch.Tensor]
+    kind: str
     inputs: list[str]
     attributes: dict[str, Any]
-    output: str
+    outputs: list[str]
+
+
+class _Step(NamedTuple):
+    operator: Callable[..., Any]
+    inputs: list[str]
+    outputs: list[str]
+
+    def run(self, values: dict[str, Any]) -> None:
+        results = self.operator(*(values[name] for name in self.inputs))
+        values.update(zip(self.outputs, results if isinstance(results, tuple) else [results], strict=True))
+
+
+class _Plan(NamedTuple):
+    """The graph for one batch size and device. What follows from weights and shapes alone is worked out already."""
+
+    known: dict[str, Any]
+    steps: list[_Step]
 
 
 class OnnxModule(nn.Module):
-    """The part of the graph that leads from its first input to its actions.
+    """The part of the graph that leads from some inputs to some outputs, each set flattened side by side.
+
+    Args:
+        inputs: None: the first.
+        outputs: None: `actions` or, without one of that name, the first.
 
     Attributes:
-        observation_size: The width that the graph declares for its input.
+        observation_size: The width of the inputs together.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+    ) -> None:
         super().__init__()
         stored = constants(model)
-        observation = next(value for value in model.graph.input if value.name not in stored)
-        outputs = [value.name for value in model.graph.output]
-        self._input, self._output = observation.name, "actions" if "actions" in outputs else outputs[0]
-        self.observation_size: int = observation.type.tensor_type.shape.dim[-1].dim_value
+        shapes = input_shapes(model)
+        offered = [value.name for value in model.graph.output]
+        self._shapes = {name: shapes[name] for name in inputs or list(shapes)[:1]}
+        self._outputs = outputs or (["actions"] if "actions" in offered else offered[:1])
+        self._widths = [math.prod(shape) for shape in self._shapes.values()]
+        self.observation_size = sum(self._widths)
+        if not self._shapes or not all(shape and all(shape) for shape in self._shapes.values()):
+            raise InputError("its input must be [batch, width] with a fixed width; export it again")
 
-        needed = {self._output}
-        nodes: list[onnx.NodeProto] = []
+        needed = set(self._outputs)
+        self._nodes: list[_Node] = []
         for node in reversed(model.graph.node):
             if needed.intersection(node.output) and node.output[0] not in stored:
                 needed.update(node.input)
-                nodes.insert(0, node)
-        if lacking := sorted({node.op_type for node in nodes} - _OPERATORS.keys()):
-            raise InputError(f"it uses the operators {', '.join(lacking)}; supported are {', '.join(_OPERATORS)}")
-        if others := needed.intersection(value.name for value in model.graph.input) - {self._input, *stored}:
+                self._nodes.insert(0, _read_node(node))
+        if lacking := sorted({node.kind for node in self._nodes} - OPERATORS.keys()):
+            raise InputError(f"it uses the operators {', '.join(lacking)}, which are not supported; export it without")
+        if others := needed.intersection(shapes) - self._shapes.keys():
             raise InputError(f"its actions also depend on {', '.join(sorted(others))}; export it with one input")
 
-        self._nodes = [
-            _Node(
-                _OPERATORS[node.op_type],
-                list(node.input),
-                {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute},
-                node.output[0],
-            )
-            for node in nodes
-        ]
         self._weight_names = sorted(needed.intersection(stored))
         for index, name in enumerate(self._weight_names):
             self.register_buffer(f"weight_{index}", torch.tensor(stored[name]))
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._takes_batches = self._try_batch()
 
     def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        if observation.shape[1] != self.observation_size:
+            raise RuntimeError(f"the graph takes {self.observation_size}")
+        key = (len(observation) if self._takes_batches else 1, observation.device, observation.dtype)
+        if key not in self._plans:
+            self._plans[key] = self._plan(observation[: key[0]], self._takes_batches)
+        run = partial(self._run, self._plans[key])
+        return run(observation) if self._takes_batches else torch.vmap(run)(observation[:, None])[:, 0]
+
+    def _try_batch(self) -> bool:
+        """Whether the graph treats each row of a batch as it treats one alone. If not, a slower `vmap` runs it."""
+        rows = torch.randn(3, self.observation_size, generator=torch.Generator().manual_seed(0))
+        plan = self._plan(rows[:1], batched=False)
+        alone = torch.cat([self._run(plan, row) for row in rows.split(1)])
+        try:
+            together = self._run(self._plan(rows, batched=True), rows)
+            return together.shape == alone.shape and torch.allclose(together, alone, 1e-3, 1e-4, equal_nan=True)
+        except (InputError, RuntimeError):
+            return False
+
+    def _plan(self, example: torch.Tensor, batched: bool) -> _Plan:
         # An optional input that is left out has the empty name.
-        values: dict[str, Any] = {"": None, self._input: observation}
-        values.update(zip(self._weight_names, self._buffers.values(), strict=True))
+        values: dict[str, Any] = {"": None, **dict(zip(self._weight_names, self._buffers.values(), strict=True))}
+        values |= self._feed(example)
+        varying, steps = set(self._shapes), []
         for node in self._nodes:
-            values[node.output] = node.operator(*(values[name] for name in node.inputs), **node.attributes)
-        return values[self._output]
+            first = FIRST_HOST_INPUT.get(node.kind, len(node.inputs))
+            if varying.intersection(sizes := node.inputs[first:]):
+                raise InputError(f"the sizes for its {node.kind} depend on the observation; export it with fixed ones")
+            operator = fast_gemm if batched and node.kind == "Gemm" else OPERATORS[node.kind]
+            on_host = [f"{name} on the host" if name else "" for name in sizes]
+            step = _Step(partial(operator, **node.attributes), node.inputs[:first] + on_host, node.outputs)
+            try:
+                values |= {host: values[name].tolist() for host, name in zip(on_host, sizes, strict=True) if name}
+                step.run(values)
+            except (RuntimeError, TypeError, ValueError, LookupError) as error:
+                raise InputError(f"its {node.kind} cannot be run ({error!s:.200}); export it again") from None
+            if node.kind != "Shape" and varying.intersection(node.inputs):
+                varying.update(node.outputs)
+                steps.append(step)
+            else:
+                values |= {name: values[name].to(example.device) for name in node.outputs}
+        return _Plan({name: value for name, value in values.items() if name not in varying}, steps)
+
+    def _feed(self, observation: torch.Tensor) -> dict[str, torch.Tensor]:
+        parts = zip(self._shapes.items(), observation.split(self._widths, dim=1), strict=True)
+        return {name: part.unflatten(1, shape) for (name, shape), part in parts}
+
+    def _run(self, plan: _Plan, observation: torch.Tensor) -> torch.Tensor:
+        values = plan.known | self._feed(observation)
+        for step in plan.steps:
+            step.run(values)
+        results = [values[name].reshape(len(observation), -1) for name in self._outputs]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)
+
+
+def input_shapes(model: onnx.ModelProto) -> dict[str, list[int]]:
+    """Each input's shape after its batch axis. A size that is left open is 0."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = (value for value in model.graph.input if value.name not in weights)
+    return {value.name: [size.dim_value for size in value.type.tensor_type.shape.dim[1:]] for value in inputs}
+
+
+def _read_node(node: onnx.NodeProto) -> _Node:
+    attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    if node.op_type == "Split":
+        attributes["num_outputs"] = len(node.output)
+    kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+    return _Node(kind, list(node.input), attributes, list(node.output))

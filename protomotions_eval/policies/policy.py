@@ -1,6 +1,7 @@
 """The one kind of policy that the evaluator runs."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -23,11 +24,15 @@ class Policy(nn.Module):
     The noise is standard normal and is drawn from the episode's key.
     """
 
-    def __init__(self, module: nn.Module, contract: Contract, source: Path | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, contract: Contract, source: Path | None = None, weight_files: Sequence[Path] = ()
+    ) -> None:
+        """`weight_files` are those that `source` refers to."""
         super().__init__()
         self.module = module
         self.contract = contract
         self.source = source
+        self._weight_files = weight_files
         self.context_size: int = getattr(module, "context_size", 0)
         self.noise_size: int = getattr(module, "noise_size", 0)
 
@@ -38,9 +43,9 @@ class Policy(nn.Module):
         return self.module.initial_context(noise)  # type: ignore[operator]
 
     def digest(self) -> str:
-        """SHA-256 of the file that the policy came from or, without one, of its weights."""
+        """SHA-256 of the files that the policy came from or, without any, of its weights."""
         if self.source is not None:
-            return hashlib.sha256(self.source.read_bytes()).hexdigest()
+            return hashlib.sha256(b"".join(map(Path.read_bytes, [self.source, *self._weight_files]))).hexdigest()
         digest = hashlib.sha256()
         for tensor in self.module.state_dict().values():
             digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())

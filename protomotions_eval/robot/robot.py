@@ -8,32 +8,39 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from motion_lib.errors import InputError
+from motion_lib.errors import InputError, blamed_on
 from motion_lib.skeleton import Skeleton
-from protomotions_eval.config import Config
-
-
-class RobotDescription(Config):
-    model: Path
-    """The MJCF, relative to the description: a floor, a free root, and hinges with one position servo each."""
-    anchor: str
-    """The body whose height and tilt say whether the robot has fallen."""
-    imu_site: str
-    """The site on the root at which `base_lin_vel` is measured."""
-    tracked_bodies: tuple[str, ...]
-    feet: tuple[str, ...]
-    hands: tuple[str, ...]
-    extra_bodies: tuple[str, ...] = ()
-    """Sites that ProtoMotions' metrics count as bodies."""
+from protomotions_eval.robot.description import RobotDescription
+from protomotions_eval.robot.mjcf import build_model
+from protomotions_eval.robot.soles import sole_spheres
 
 
 class Robot(Skeleton):
-    """`body_names` are the links, in the model's order, followed by the description's extra bodies."""
+    """Opens a description, or an MJCF that has a description of the same name beside it.
 
-    def __init__(self, description_file: Path) -> None:
-        self.description = RobotDescription.load(description_file)
-        super().__init__(mujoco.MjModel.from_xml_path(str(description_file.parent / self.description.model)))
-        self.body_names = self.link_names + self.description.extra_bodies
+    Attributes:
+        body_names: The links, in the model's order, followed by the description's extra bodies.
+        imu_offset: [3], in the root's frame.
+        soles: See `sole_spheres`.
+    """
+
+    def __init__(self, description_file: str | Path) -> None:
+        file = Path(description_file).expanduser()
+        model_file = file.with_suffix(".xml")
+        if is_model := file.suffix.lower() not in (".yaml", ".yml"):
+            model_file, file = file, file.with_suffix(".yaml")
+            if model_file.is_file() and not file.is_file():
+                raise InputError(f"{model_file}: it has no description; put anchor, tracked_bodies and feet in {file}")
+        self.description = described = RobotDescription.load(file)
+        if described.model is not None and not is_model:
+            model_file = file.parent / described.model
+        with blamed_on(model_file):
+            super().__init__(build_model(model_file, described))
+        self.body_names = self.link_names + described.extra_bodies
+        with blamed_on(file):
+            self._check_names()
+            self.soles = sole_spheres(self.model, described.feet)
+        self.imu_offset = np.zeros(3) if described.imu_site is None else self.model.site(described.imu_site).pos
 
     def body_index(self, name: str) -> int:
         if name not in self.body_names:
@@ -52,6 +59,17 @@ class Robot(Skeleton):
         if damping is not None:
             model.actuator_biasprm[:, 2] = -damping
         return model
+
+    def _check_names(self) -> None:
+        described = self.description
+        sites = {site.name: site.bodyid[0] for site in map(self.model.site, range(self.model.nsite))}
+        self.body_indices([*described.tracked_bodies, *described.hands])
+        if unknown := [name for name in (described.anchor, *described.feet) if name not in self.link_names]:
+            raise InputError(f"the robot has no link {unknown[0]!r}; choose from {', '.join(self.link_names)}")
+        if unknown := [name for name in described.extra_bodies if not sites.get(name)]:
+            raise InputError(f"the robot has no site {unknown[0]!r}; remove it from extra_bodies")
+        if described.imu_site is not None and sites.get(described.imu_site) != 1:
+            raise InputError(f"{self.link_names[0]} has no site {described.imu_site!r}; correct imu_site or remove it")
 
 
 @cache

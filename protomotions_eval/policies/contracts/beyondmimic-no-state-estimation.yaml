@@ -1,0 +1,2 @@
+extends: mjlab-no-state-estimation
+joint_names: isaac

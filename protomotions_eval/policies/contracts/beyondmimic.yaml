@@ -1,0 +1,2 @@
+extends: mjlab
+joint_names: isaac

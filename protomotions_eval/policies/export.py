@@ -1,0 +1,80 @@
+"""Our checkpoints as ONNX files that carry their contract, and the way back."""
+
+import io
+import json
+import warnings
+from pathlib import Path
+
+import onnx
+import torch
+from pydantic import NonNegativeInt
+from torch import nn
+
+from motion_lib.errors import InputError, blamed_on
+from protomotions_eval.config import Config
+from protomotions_eval.policies.checkpoint import Checkpoint
+from protomotions_eval.policies.contract import Contract
+from protomotions_eval.policies.foreign_yaml import known_layout
+from protomotions_eval.policies.onnx_module import OnnxModule
+from protomotions_eval.results.files import prepare_folder, write_atomically
+
+METADATA_KEY = "protomotions-eval/policy"
+_INPUTS, _OUTPUTS = ("obs", "context"), ("actions", "next_context")
+
+
+class _Metadata(Config):
+    contract: Contract
+    context_size: NonNegativeInt
+    noise_size: NonNegativeInt
+    """An episode's first context is this many standard normal numbers, then zeros."""
+
+
+def export_policy(checkpoint: str | Path, out: str | Path) -> None:
+    """Writes a graph from `obs` to `actions`, for any batch. A recurrent one also maps `context` to `next_context`."""
+    checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
+    if out.suffix.lower() != ".onnx" or out.is_dir():
+        raise InputError(f"{out}: expected the name of a file that ends in .onnx")
+    with blamed_on(checkpoint):
+        saved = Checkpoint.read(checkpoint)
+        policy = saved.policy()
+    prepare_folder(out.parent)
+
+    example = tuple(torch.zeros(1, width) for width in (saved.header.observation_size, policy.context_size) if width)
+    inputs, outputs = _INPUTS[: len(example)], _OUTPUTS[: len(example)]
+    graph = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # They recommend the exporter that needs onnxscript.
+        torch.onnx.export(
+            policy.module,
+            example,
+            graph,  # type: ignore[arg-type]
+            input_names=inputs,
+            output_names=outputs,
+            dynamic_axes={name: {0: "batch"} for name in inputs + outputs},
+            opset_version=17,
+            dynamo=False,
+        )
+    model = onnx.load_from_string(graph.getvalue())
+    described = _Metadata(contract=policy.contract, context_size=policy.context_size, noise_size=policy.noise_size)
+    onnx.helper.set_model_props(model, {METADATA_KEY: described.model_dump_json()})
+    write_atomically(out.parent, {out.name: model.SerializeToString()})
+
+
+def read_export(model: onnx.ModelProto, metadata: str) -> tuple[nn.Module, Contract]:
+    with known_layout("an export of ours"):
+        described = _Metadata.load(overrides=json.loads(metadata))
+        module = _WithContext(model, described) if described.context_size else OnnxModule(model)
+    return module, described.contract
+
+
+class _WithContext(nn.Module):
+    def __init__(self, model: onnx.ModelProto, described: _Metadata) -> None:
+        super().__init__()
+        self.graph = OnnxModule(model, _INPUTS, _OUTPUTS)
+        self.context_size, self.noise_size = described.context_size, described.noise_size
+
+    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
+        return nn.functional.pad(noise, (0, self.context_size - self.noise_size))
+
+    def forward(self, observation: torch.Tensor, context: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        outputs = self.graph(torch.cat([observation, context], dim=1))
+        return outputs[:, : -self.context_size], outputs[:, -self.context_size :]

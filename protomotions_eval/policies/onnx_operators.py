@@ -1,0 +1,196 @@
+"""ONNX operators in torch. Inputs are positional and attributes are keywords, as the specification names them.
+
+What older opsets give as an attribute and newer ones as an input, such as `axes`, lands in the same parameter.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import Tensor
+from torch.nn import functional
+
+Ints = Sequence[int]
+
+_DTYPES = {
+    onnx.TensorProto.FLOAT: torch.float32,
+    onnx.TensorProto.DOUBLE: torch.float64,
+    onnx.TensorProto.INT32: torch.int32,
+    onnx.TensorProto.INT64: torch.int64,
+    onnx.TensorProto.BOOL: torch.bool,
+}
+
+
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    a, b = a.T if transA else a, b.T if transB else b
+    return alpha * (a @ b) if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
+
+
+def fast_gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **attributes: Any) -> Tensor:
+    """On AMD processors oneDNN takes two thirds of the time of torch's default, MKL. `torch.vmap` cannot use it."""
+    plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
+    is_linear_layer = plain | attributes == plain | {"transB": 1} and c is not None and c.shape == b.shape[:1]
+    if is_linear_layer and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return functional.linear(a.to_mkldnn(), b, c).to_dense()
+    return _gemm(a, b, c, **attributes)
+
+
+def _clip(x: Tensor, low: Any = None, high: Any = None, **bounds: float) -> Tensor:
+    low, high = bounds.get("min", low), bounds.get("max", high)
+    return x if low is None and high is None else torch.clamp(x, low, high)
+
+
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilations: Ints = (1,),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (0, 0),
+    strides: Ints = (1,),
+    auto_pad: bytes = b"NOTSET",
+) -> Tensor:
+    if x.ndim != 3 or auto_pad not in (b"NOTSET", b"VALID"):
+        raise ValueError("only one-dimensional convolutions with explicit pads are supported")
+    return functional.conv1d(functional.pad(x, pads) if any(pads) else x, weight, bias, strides, 0, dilations, group)
+
+
+def _constant_of_shape(shape: Ints, value: onnx.TensorProto | None = None) -> Tensor:
+    fill = torch.zeros(()) if value is None else torch.tensor(numpy_helper.to_array(value)).reshape(())
+    return fill.expand(tuple(shape)).clone()
+
+
+def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """Plain indexing would wait for the GPU to read a scalar index."""
+    axis %= x.ndim
+    picked = x.index_select(axis, indices.flatten() % x.shape[axis])
+    return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def _layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return functional.layer_norm(x, x.shape[axis:], scale, bias, epsilon)
+
+
+def _reduce(
+    function: Callable[..., Tensor], x: Tensor, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
+    if not axes and noop_with_empty_axes:
+        return x
+    return function(x, dim=tuple(axes or range(x.ndim)), keepdim=bool(keepdims))
+
+
+def _reshape(x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
+    return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
+
+
+def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
+    for axis, *bounds in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True):
+        kept = range(x.shape[axis])[slice(*bounds)]
+        if kept.step < 0:
+            last = x.shape[axis] - 1
+            x, kept = x.flip(axis), range(last - kept.start, last - kept.stop, -kept.step)
+        x = x[(slice(None),) * (axis % x.ndim) + (slice(kept.start, kept.stop, kept.step),)]
+    return x
+
+
+def _split(x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int) -> tuple[Tensor, ...]:
+    return x.chunk(num_outputs, axis) if split is None else x.split(list(split), axis)
+
+
+def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    return reduce(torch.unsqueeze, sorted(axis % (x.ndim + len(axes)) for axis in axes), x)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Abs": torch.abs,
+    "Acos": torch.acos,
+    "Add": torch.add,
+    "And": torch.logical_and,
+    "Asin": torch.asin,
+    "Atan": torch.atan,
+    "Cast": lambda x, to, saturate=1: x.to(_DTYPES[to]),
+    "Celu": lambda x, alpha=1.0: functional.celu(x, alpha),
+    "Clip": _clip,
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "ConstantOfShape": _constant_of_shape,
+    "Conv": _conv,
+    "Cos": torch.cos,
+    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
+    "Equal": torch.eq,
+    "Erf": torch.erf,
+    "Exp": torch.exp,
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
+    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
+    "Gather": _gather,
+    "Gelu": lambda x, approximate=b"none": functional.gelu(x, approximate=approximate.decode()),
+    "Gemm": _gemm,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "Identity": lambda x: x,
+    "LayerNormalization": _layer_norm,
+    "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "Log": torch.log,
+    "MatMul": torch.matmul,
+    "Max": lambda *parts: reduce(torch.maximum, parts),
+    "Min": lambda *parts: reduce(torch.minimum, parts),
+    "Mish": functional.mish,
+    "Mod": lambda a, b, fmod=0: torch.fmod(a, b) if fmod else torch.remainder(a, b),
+    "Mul": torch.mul,
+    "Neg": torch.neg,
+    "Not": torch.logical_not,
+    "Or": torch.logical_or,
+    "Pow": torch.pow,
+    "Range": torch.arange,
+    "Reciprocal": torch.reciprocal,
+    "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
+    "ReduceMax": partial(_reduce, torch.amax),
+    "ReduceMean": partial(_reduce, torch.mean),
+    "ReduceSum": partial(_reduce, torch.sum),
+    "Relu": torch.relu,
+    "Reshape": _reshape,
+    "ScatterND": lambda x, indices, updates: x.index_put(indices.unbind(-1), updates),
+    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * functional.elu(x, alpha),
+    "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
+    "Sigmoid": torch.sigmoid,
+    "Sign": torch.sign,
+    "Sin": torch.sin,
+    "Slice": _slice,
+    "Softmax": lambda x, axis=-1: torch.softmax(x, axis),
+    "Softplus": functional.softplus,
+    "Split": _split,
+    "Sqrt": torch.sqrt,
+    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(tuple(axes)),
+    "Sub": torch.sub,
+    "Tanh": torch.tanh,
+    "Tile": torch.tile,
+    "Transpose": lambda x, perm=None: x.permute(perm or tuple(reversed(range(x.ndim)))),
+    "Unsqueeze": _unsqueeze,
+    "Where": torch.where,
+}
+
+FIRST_HOST_INPUT = {
+    **dict.fromkeys(("ConstantOfShape", "Range"), 0),
+    **dict.fromkeys(("Expand", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze"), 1),
+    **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"), 1),
+}
+"""From this input on, an operator takes sizes and axes, as Python numbers."""

@@ -1,0 +1,82 @@
+"""ProtoMotions' exported pipeline: a graph with named inputs, and a YAML file beside it."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import nn
+
+from motion_lib.errors import InputError, blamed_on
+from protomotions_eval.policies.contract import Contract
+from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if
+from protomotions_eval.policies.onnx_module import OnnxModule, input_shapes
+
+TARGETS = "joint_pos_targets"
+# The contract has no default pose and a scale of one, so `joint_pos` is absolute and an action is a servo's target.
+_TERMS = {
+    "current_anchor_rot": "anchor_quat",
+    "current_dof_pos": "joint_pos",
+    "current_dof_vel": "joint_vel",
+    "current_root_local_ang_vel": "base_ang_vel",
+    "historical_processed_actions": "actions",
+    "mimic_future_anchor_rot": "ref_anchor_quat",
+    "mimic_future_dof_pos": "ref_joint_pos",
+    "mimic_future_dof_vel": "ref_joint_vel",
+}
+
+
+def read_pipeline(model: onnx.ModelProto, sidecar: Path) -> tuple[nn.Module, Contract]:
+    if not sidecar.is_file():
+        raise InputError(f"ProtoMotions' pipeline needs its {sidecar.name}; put it beside the graph")
+    shapes = input_shapes(model)
+    with blamed_on(sidecar), known_layout("the YAML of ProtoMotions' pipeline"):
+        settings = read_settings(sidecar)
+        control, frames = settings["control"], settings["motion"]["future_step_indices"]
+        refuse_if(control.get("pd_target_max_accel") is not None, "pd_target_max_accel")
+        weight = control.get("action_ema_alpha")
+        if weight is not None and not 0 < weight <= 1:
+            raise InputError("action_ema_alpha must be above 0 and at most 1")
+        # The exporter can add a suffix to an input's name; its key, such as current.dof_pos, stays.
+        keys = {entry["name"]: entry["key"].replace(".", "_") for entry in settings["policy_inputs"]}
+        terms = [
+            term for name in shapes for term in _terms(name if name in _TERMS else keys[name], shapes[name], frames)
+        ]
+        contract = Contract.load(
+            overrides={
+                "observations": terms,
+                "joint_names": settings["joint_names"],
+                "stiffness": control["stiffness"],
+                "damping": control["damping"],
+                "anchor": settings["robot"]["anchor_body_name"],
+                "control_fps": round(1 / settings["timing"]["control_dt"], 6),
+            }
+        )
+    module = OnnxModule(model, list(shapes), [TARGETS])
+    return module if weight in (None, 1) else _Smoothed(module, weight, len(settings["joint_names"])), contract
+
+
+def _terms(key: str, shape: list[int], frames: list[int]) -> list[dict[str, Any]]:
+    if key not in _TERMS:
+        raise InputError(f"the input {key} is unknown; known inputs are {', '.join(_TERMS)}")
+    if key.startswith("mimic_future"):
+        return [{"name": _TERMS[key], "lookahead": frame} for frame in frames]
+    refuse_if(key.startswith("historical") and len(shape) > 1 and shape[0] > 1, "a history of several actions")
+    return [{"name": _TERMS[key]}]
+
+
+class _Smoothed(nn.Module):
+    """A moving average of the targets. Its context is the last target, then 1 if there has been one."""
+
+    noise_size = 0
+
+    def __init__(self, module: nn.Module, weight: float, joints: int) -> None:
+        super().__init__()
+        self.module, self.weight, self.context_size = module, weight, joints + 1
+
+    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
+        return noise.new_zeros(len(noise), self.context_size)
+
+    def forward(self, observation: torch.Tensor, context: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        target = self.module(observation).lerp(context[:, :-1], (1 - self.weight) * context[:, -1:])
+        return target, nn.functional.pad(target, (0, 1), value=1.0)

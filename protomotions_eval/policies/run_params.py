@@ -1,0 +1,172 @@
+"""The contract in the `params/env.yaml` and `params/agent.yaml` that mjlab and Isaac Lab write for a run."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from motion_lib.errors import blamed_on
+from protomotions_eval.policies.contract import Contract
+from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if, refuse_others
+
+Settings = dict[str, Any]
+
+# Their observation functions and mjlab's sensors, as our terms.
+_TERMS = {
+    "generated_commands": "command",
+    "motion_command": "command",
+    "motion_anchor_pos_b": "motion_anchor_pos_b",
+    "motion_anchor_ori_b": "motion_anchor_ori_b",
+    "base_lin_vel": "base_lin_vel",
+    "base_ang_vel": "base_ang_vel",
+    "robot/imu_lin_vel": "base_lin_vel",
+    "robot/imu_ang_vel": "base_ang_vel",
+    "projected_gravity": "projected_gravity",
+    "joint_pos_rel": "joint_pos",
+    "joint_vel_rel": "joint_vel",
+    "last_action": "actions",
+}
+_MJLAB_TERMS = _TERMS | {"base_lin_vel": "root_lin_vel"}
+# Noise, and a delay whose least value is zero, only randomise training.
+_RANDOMISATION = {
+    "noise",
+    "delay_max_lag",
+    "delay_per_env",
+    "delay_hold_prob",
+    "delay_update_period",
+    "delay_per_env_phase",
+}
+_TERM_KEYS = {"func", "params", "clip", "scale", "history_length", "flatten_history_dim", *_RANDOMISATION}
+_ACTION_KEYS = {"class_type", "asset_name", "entity_name", "transmission_type", "debug_vis", "preserve_order"}
+_ACTION_KEYS |= {"joint_names", "actuator_names", "scale", "offset", "use_default_offset"}
+
+
+def contract_from_params(env_file: Path) -> Contract:
+    agent = _agent(env_file.parent)
+    with blamed_on(env_file), known_layout("the env.yaml of mjlab or Isaac Lab"):
+        env = read_settings(env_file)
+        is_mjlab = "entities" in env["scene"]
+        robot, actuators = _robot(env)
+        refuse_if(len(actions := [term for term in env["actions"].values() if term]) != 1, "a second action term")
+        groups = agent.get("obs_groups") or {}
+        names = groups.get("student") or groups.get("actor") or groups.get("policy")
+        names = names or ["actor" if "actor" in env["observations"] else "policy"]
+        settings = {
+            "observations": [term for name in names for term in _group(env["observations"][name], is_mjlab)],
+            "joint_names": "mujoco" if is_mjlab else "isaac",
+            "default_joint_pos": robot["init_state"]["joint_pos"],
+            "action_scale": _action_scale(actions[0]),
+            "anchor": env["commands"]["motion"]["anchor_body_name"],
+            **_gains(actuators),
+        }
+        contract = Contract.load(overrides=settings)
+    return with_run_settings(contract, env_file.parent)
+
+
+def with_run_settings(contract: Contract, params: Path) -> Contract:
+    """Adds what no export's metadata holds: the control rate, the runner's clipping of actions and the activation."""
+    if (env_file := params / "env.yaml").is_file():
+        with blamed_on(env_file), known_layout("the env.yaml of mjlab or Isaac Lab"):
+            env = read_settings(env_file)
+            _refuse_unexported(env)
+            timestep = env["sim"]["mujoco"]["timestep"] if "mujoco" in env["sim"] else env["sim"]["dt"]
+            contract = contract.with_changes(control_fps=round(1 / (timestep * env["decimation"]), 6))
+    if bound := _agent(params).get("clip_actions"):
+        with blamed_on(params / "agent.yaml"):
+            contract = contract.with_changes(action_clip=bound)
+        # The runner clips before the env sees the action, so the observed action is clipped too.
+        terms = [
+            term.model_copy(
+                update={"clip": tuple(min(max(end, -bound), bound) for end in term.clip or (-bound, bound))}
+            )
+            if term.name == "actions"
+            else term
+            for term in contract.observations
+        ]
+        contract = contract.with_changes(observations=terms)
+    return contract
+
+
+def activation_of_run(params: Path) -> str | None:
+    agent = _agent(params)
+    with blamed_on(params / "agent.yaml"), known_layout("rsl_rl's settings"):
+        network = agent.get("student") or agent.get("actor") or agent.get("policy") or {}
+        if network.get("network_cfg"):
+            raise InputError("the actor has a network_cfg of its own; export it to ONNX")
+        return network.get("activation")
+
+
+def observation_term(function: str, settings: Settings, terms: dict[str, str] = _TERMS) -> Settings:
+    """Our term for one of theirs."""
+    refuse_if(function not in terms, f"the observation {function} (known are {', '.join(terms)})")
+    refuse_others(settings, _TERM_KEYS, function)
+    params = settings.get("params") or {}
+    refuse_others(params, {"command_name", "sensor_name", "action_name", "biased", "asset_cfg"}, function)
+    refuse_if(params.get("command_name", "motion") != "motion", f"the command {params.get('command_name')}")
+    refuse_if(not _is_all((params.get("asset_cfg") or {}).get("joint_names")), f"a choice of joints for {function}")
+    return {
+        "name": terms[function],
+        "scale": 1 if settings.get("scale") is None else settings["scale"],
+        "clip": settings.get("clip"),
+        "history": settings.get("history_length") or 1,
+    }
+
+
+def _agent(params: Path) -> Settings:
+    with blamed_on(file := params / "agent.yaml"):
+        return read_settings(file) if file.is_file() else {}
+
+
+def _robot(env: Settings) -> tuple[Settings, list[Settings]]:
+    """The robot's settings and its actuators'."""
+    if "entities" in env["scene"]:
+        robot = env["scene"]["entities"]["robot"]
+        return robot, robot["articulation"]["actuators"]
+    return env["scene"]["robot"], list(env["scene"]["robot"]["actuators"].values())
+
+
+def _refuse_unexported(env: Settings) -> None:
+    """Settings that change what a policy sees or does, and that an export's metadata would hide."""
+    observed = (env["observations"].get("actor") or {}).get("terms") or {}
+    for part in filter(None, [*_robot(env)[1], *observed.values()]):
+        refuse_if(part.get("delay_min_lag") or part.get("min_delay"), "a least delay above zero")
+    for action in filter(None, env["actions"].values()):
+        refuse_if(action.get("clip"), "clip of the action")
+
+
+def _group(group: Settings, is_mjlab: bool) -> list[Settings]:
+    """Isaac Lab lists the terms among the group's own settings."""
+    terms = group["terms"] if is_mjlab else {name: term for name, term in group.items() if isinstance(term, dict)}
+    history = {} if group.get("history_length") is None else {"history_length": group["history_length"]}
+    found = []
+    for term in filter(None, terms.values()):
+        function = re.split("[.:]", term["func"])[-1]
+        function = term["params"]["sensor_name"] if function == "builtin_sensor" else function
+        found.append(observation_term(function, term | history, _MJLAB_TERMS if is_mjlab else _TERMS))
+        flattened = (group if history else term).get("flatten_history_dim", True)
+        refuse_if(found[-1]["history"] > 1 and not flattened, "a history that is not flattened")
+    return found
+
+
+def _action_scale(action: Settings) -> Any:
+    refuse_others(action, _ACTION_KEYS, "the action")
+    kind = re.split("[.:]", action.get("class_type", "JointPositionAction"))[-1]
+    refuse_if(kind != "JointPositionAction", f"the action {kind}")
+    refuse_if(not action.get("use_default_offset"), "an action without use_default_offset")
+    refuse_if(not _is_all(action.get("actuator_names") or action["joint_names"]), "a choice of joints for the action")
+    return action["scale"]
+
+
+def _gains(actuators: list[Settings]) -> Settings:
+    gains: Settings = {"stiffness": {}, "damping": {}}
+    for actuator in actuators:
+        joints = "|".join(actuator.get("target_names_expr") or actuator["joint_names_expr"])
+        for gain, patterns in gains.items():
+            if isinstance(value := actuator[gain], dict):  # Its patterns choose among this actuator's joints.
+                patterns |= {f"(?=(?:{joints})$)(?:{pattern})": number for pattern, number in value.items()}
+            else:
+                patterns[joints] = value
+    return gains
+
+
+def _is_all(joint_patterns: Any) -> bool:
+    return joint_patterns in (None, ".*", [".*"])
