@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import protomotions_eval as pe
 from protomotions_eval.policies.onnx_module import OnnxModule
+from protomotions_eval.policies.onnx_operators import OPERATORS
 from tests.helpers import CONTRACT, JOINTS, WIDTH, make_evaluator, swaying
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,36 +48,77 @@ def assert_agrees_with_onnxruntime(model, module, width, rows=70):
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("file", ["wbc/policy.onnx", "g1-moves/policy/B_Fence1.onnx"])
-def test_real_exports_run_batched_and_agree_with_onnxruntime(data, file):
-    module = pe.load_policy(data / file).module
-    assert_agrees_with_onnxruntime(onnx.load(data / file), module, module.observation_size)
-
-
 @pytest.mark.parametrize(
-    ("operator", "inputs", "attributes"),
-    [
-        *(
-            (name, ["obs"], {})
-            for name in ("Elu", "Erf", "Identity", "LeakyRelu", "Relu", "Sigmoid", "Softplus", "Sqrt", "Tanh")
-        ),
-        *((name, ["obs", "row"], {}) for name in ("Add", "Div", "Mul", "Sub")),
-        ("Elu", ["obs"], {"alpha": 0.5}),
-        ("Pow", ["obs", "two"], {}),
-        ("Clip", ["obs", "", "tenth"], {}),
-        ("Concat", ["obs", "obs"], {"axis": -1}),
-        ("MatMul", ["obs", "square"], {}),
-        ("Gemm", ["obs", "square"], {"alpha": 2.0}),
-        ("Gemm", ["obs", "square", "row"], {"transB": 1}),
-        ("Gemm", ["obs", "square", "row"], {"transB": 1, "beta": 0.5}),
-    ],
+    "file", ["wbc/policy.onnx", "g1-moves/policy/B_Fence1.onnx", "twist2/policy/twist2_1017_20k.onnx"]
 )
+def test_real_exports_run_batched_and_agree_with_onnxruntime(data, file):
+    module = pe.load_policy(data / file, CONTRACT).module
+    assert_agrees_with_onnxruntime(onnx.load(data / file), module, module.observation_size)
+    assert module.takes_batches
+
+
+UNARY = "Abs Acos Asin Atan Celu Cos Elu Erf Exp Gelu Identity LeakyRelu Log Mish Neg Reciprocal Relu Selu Sigmoid Sign"
+REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum")
+# `cube` is the observation as [1, 2, 3], and `low` and `high` compare it with a number.
+CASES = [
+    *((name, ["obs"], {}) for name in (*UNARY.split(), "Sin", "Softmax", "Softplus", "Sqrt", "Tanh")),
+    *((name, ["obs", "row"], {}) for name in ("Add", "Div", "Max", "Min", "Mul", "Sub", "LayerNormalization")),
+    *((name, ["obs", "tenth"], {}) for name in ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")),
+    *((name, ["low", "high"], {}) for name in ("And", "Or")),
+    *((name, ["cube", [-1]], {"keepdims": keep}) for name in REDUCTIONS for keep in (0, 1)),
+    ("ReduceMean", ["cube"], {}),
+    ("Not", ["low"], {}),
+    ("Where", ["low", "obs", "row"], {}),
+    ("Cast", ["low"], {"to": TensorProto.INT64}),
+    ("Elu", ["obs"], {"alpha": 0.5}),
+    ("Pow", ["obs", "two"], {}),
+    ("Mod", ["obs", "tenth"], {"fmod": 1}),
+    ("Clip", ["obs", "", "tenth"], {}),
+    ("Concat", ["obs", "obs"], {"axis": -1}),
+    ("MatMul", ["obs", "square"], {}),
+    ("Gemm", ["obs", "square"], {"alpha": 2.0}),
+    ("Gemm", ["obs", "square", "row"], {"transB": 1}),
+    ("Gemm", ["obs", "square", "row"], {"transB": 1, "beta": 0.5}),
+    ("Conv", ["cube", "kernel"], {"pads": [2, 0], "strides": [2]}),
+    ("ConstantOfShape", [[1, 2]], {"value": numpy_helper.from_array(np.float32([3]))}),
+    ("Expand", ["obs", [2, 1, 1]], {}),
+    ("Flatten", ["cube"], {"axis": 2}),
+    ("Gather", ["cube", -1], {"axis": 2}),
+    ("Gather", ["cube", [[1, 0], [0, 0]]], {"axis": -2}),
+    ("Range", [1, 8, 3], {}),
+    ("Reshape", ["obs", [3, -1]], {}),
+    ("ScatterND", ["cube", [[0, 1, 2]], "one"], {}),
+    ("Shape", ["cube"], {"start": 1}),
+    ("Slice", ["cube", [1, -2], [2**63 - 1, 9], [1, -1]], {}),
+    ("Slice", ["obs", [-2], [-(2**63)], [1], [-2]], {}),
+    ("Split", ["obs", [6]], {"axis": 1}),
+    ("Squeeze", ["cube", [0]], {}),
+    ("Tile", ["cube", [1, 2, 2]], {}),
+    ("Transpose", ["cube"], {"perm": [0, 2, 1]}),
+    ("Unsqueeze", ["obs", [-1, 1]], {}),
+]
+
+
+@pytest.mark.parametrize(("operator", "inputs", "attributes"), CASES)
 def test_each_operator_agrees_with_onnxruntime(operator, inputs, attributes):
     rng = np.random.default_rng(1)
-    weights = {"row": rng.uniform(1, 2, 6), "square": rng.normal(size=(6, 6)), "two": 2, "tenth": 0.1}
-    used = {name: np.float32(value) for name, value in weights.items() if name in inputs}
-    model = graph_model([helper.make_node(operator, inputs, ["actions"], **attributes)], used, 6)
+    floats = {"row": rng.uniform(1, 2, 6), "square": rng.normal(size=(6, 6)), "kernel": rng.normal(size=(4, 2, 2))}
+    weights = {name: np.float32(it) for name, it in (floats | {"two": 2, "tenth": 0.1, "one": [1], "zero": 0}).items()}
+    weights |= {str(it): np.int64(it) for it in [*inputs, [0, 2, 3], [1, -1]] if not isinstance(it, str)}
+    nodes = [
+        helper.make_node("Reshape", ["obs", "[0, 2, 3]"], ["cube"]),
+        helper.make_node("Less", ["obs", "tenth"], ["low"]),
+        helper.make_node("Greater", ["obs", "zero"], ["high"]),
+        helper.make_node(operator, list(map(str, inputs)), ["result"], **attributes),
+        helper.make_node("Cast", ["result"], ["numbers"], to=TensorProto.FLOAT),
+        helper.make_node("Reshape", ["numbers", "[1, -1]"], ["actions"]),
+    ]
+    model = graph_model(nodes, weights, 6, opset=20)
     assert_agrees_with_onnxruntime(model, OnnxModule(model), 6, rows=5)
+
+
+def test_no_operator_is_left_untested():
+    assert {operator for operator, *_ in CASES} == OPERATORS.keys()
 
 
 def test_metadata_gives_scales_clips_history_and_gains(tmp_path):

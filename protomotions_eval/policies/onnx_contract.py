@@ -7,7 +7,7 @@ import numpy as np
 
 from motion_lib.errors import InputError
 from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.foreign_yaml import known_layout
+from protomotions_eval.policies.foreign_yaml import known_layout, refuse_if
 
 _REQUIRED = ("joint_names", "observation_names", "default_joint_pos", "action_scale")
 _PER_JOINT = {
@@ -23,7 +23,14 @@ def holosoma_settings(metadata: dict[str, str]) -> dict[str, Any]:
     """What its JSON metadata adds to the built-in contract."""
     fields = {"dof_names": "joint_names", "kp": "stiffness", "kd": "damping", "action_scale": "action_scale"}
     with known_layout("holosoma's metadata"):
-        return {field: json.loads(metadata[key]) for key, field in fields.items() if key in metadata}
+        settings = {field: json.loads(metadata[key]) for key, field in fields.items() if key in metadata}
+        if "experiment_config" in metadata:
+            robot = json.loads(metadata["experiment_config"])["robot"]
+            settings["default_joint_pos"] = robot["init_state"]["default_joint_angles"]
+            by_effort = "action_scales_by_effort_limit_over_p_gain"
+            refuse_if("action_scale" not in settings and robot["control"].get(by_effort), by_effort)
+            settings.setdefault("action_scale", robot["control"]["action_scale"])
+    return settings
 
 
 def contract_from_metadata(metadata: dict[str, str]) -> Contract:

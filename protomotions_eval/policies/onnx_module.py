@@ -47,6 +47,7 @@ class OnnxModule(nn.Module):
 
     Attributes:
         observation_size: The width of the inputs together.
+        takes_batches: Whether the graph treats each row of a batch as one alone. If not, the slower `vmap` runs it.
     """
 
     def __init__(
@@ -78,19 +79,18 @@ class OnnxModule(nn.Module):
         for index, name in enumerate(self._weight_names):
             self.register_buffer(f"weight_{index}", torch.tensor(stored[name]))
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._takes_batches = self._try_batch()
+        self.takes_batches = self._try_batch()
 
     def forward(self, observation: torch.Tensor) -> torch.Tensor:
         if observation.shape[1] != self.observation_size:
             raise RuntimeError(f"the graph takes {self.observation_size}")
-        key = (len(observation) if self._takes_batches else 1, observation.device, observation.dtype)
+        key = (len(observation) if self.takes_batches else 1, observation.device, observation.dtype)
         if key not in self._plans:
-            self._plans[key] = self._plan(observation[: key[0]], self._takes_batches)
+            self._plans[key] = self._plan(observation[: key[0]], self.takes_batches)
         run = partial(self._run, self._plans[key])
-        return run(observation) if self._takes_batches else torch.vmap(run)(observation[:, None])[:, 0]
+        return run(observation) if self.takes_batches else torch.vmap(run)(observation[:, None])[:, 0]
 
     def _try_batch(self) -> bool:
-        """Whether the graph treats each row of a batch as it treats one alone. If not, a slower `vmap` runs it."""
         rows = torch.randn(3, self.observation_size, generator=torch.Generator().manual_seed(0))
         plan = self._plan(rows[:1], batched=False)
         alone = torch.cat([self._run(plan, row) for row in rows.split(1)])

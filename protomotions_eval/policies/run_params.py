@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from motion_lib.errors import blamed_on
+from motion_lib.errors import InputError, blamed_on
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if, refuse_others
 

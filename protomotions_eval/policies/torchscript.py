@@ -15,6 +15,7 @@ from motion_lib.errors import InputError
 from motion_lib.formats.torch_file import MAX_TORCH_BYTES
 
 # No files, no printing, no loops and no assignment to the module.
+_ALLOWED = {
     "prim": """Constant GetAttr If ListConstruct ListUnpack NumToTensor RaiseException TupleConstruct TupleIndex
         TupleUnpack Uninitialized device dtype unchecked_cast""",
     "aten": """Int ScalarImplicit __and __getitem __is __isnot __not __or _convolution abs add addmm cat celu chunk
