@@ -112,7 +112,7 @@ def test_a_runs_params_give_history_scales_clips_and_rate(tmp_path):
         ("observations/actor/terms/joint_pos/delay_min_lag", 1, "delay_min_lag"),
         ("observations/actor/terms/joint_pos/func", "mdp:height_scan", "height_scan .known are"),
         ("observations/actor/terms/joint_pos/params", {"asset_cfg": {"joint_names": ["left.*"]}}, "choice of joints"),
-        ("actions/joint_pos/offset", 0.1, "offset of the action"),
+        ("actions/joint_pos/smoothing", 0.1, "smoothing of the action"),
         ("actions/joint_pos/clip", {".*": (-1, 1)}, "clip of the action"),
         ("actions/joint_pos/use_default_offset", False, "use_default_offset"),
         ("scene/entities/robot/articulation/actuators/0/delay_min_lag", 2, "least delay"),

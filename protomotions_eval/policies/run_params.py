@@ -36,6 +36,7 @@ _RANDOMISATION = {
     "delay_per_env_phase",
 }
 _TERM_KEYS = {"func", "params", "clip", "scale", "history_length", "flatten_history_dim", *_RANDOMISATION}
+# With `use_default_offset`, both trainers replace `offset` by the default pose.
 _ACTION_KEYS = {"class_type", "asset_name", "entity_name", "transmission_type", "debug_vis", "preserve_order"}
 _ACTION_KEYS |= {"joint_names", "actuator_names", "scale", "offset", "use_default_offset"}
 
