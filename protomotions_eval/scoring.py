@@ -23,6 +23,7 @@ from protomotions_eval.sim import SimConfig
 class ScoreConfig(EvaluatorConfig, SimConfig, MotionsConfig):
     """Every key of `score`: the same in YAML, on the command line and in Python."""
 
+    reweighting: None = None
     contract: Path | None = None
     """A contract file, a run's folder, or a built-in contract's name. None: what the policy's own files say."""
     robot: Path | None = None
