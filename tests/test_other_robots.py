@@ -95,6 +95,16 @@ def test_the_models_own_servos_are_kept():
         assert np.array_equal(getattr(ours, f"actuator_{name}"), getattr(plain, f"actuator_{name}"))
 
 
+def test_a_model_without_settings_gets_a_stable_integrator_and_the_descriptions_limits(tmp_path):
+    spec = small_spec()
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_EULER
+    spec.joint("left_knee_joint").actfrcrange = [-5, 5]
+    assert pe.Robot(write_robot(tmp_path, spec)).model.actuator_forcerange[2:4, 1].tolist() == [30, 5]
+    model = pe.Robot(write_robot(tmp_path, spec, effort_limit=70, timestep=0.002)).model
+    assert (model.opt.integrator, model.opt.timestep) == (int(mujoco.mjtIntegrator.mjINT_IMPLICITFAST), 0.002)
+    assert set(model.actuator_forcerange[:, 1]) == {70} and not model.jnt_actfrclimited.any()
+
+
 def test_a_box_is_a_sole_by_its_corners(tmp_path):
     spec = small_spec()
     foot = spec.body("left_ankle_roll_link")

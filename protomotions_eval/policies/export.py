@@ -12,7 +12,7 @@ from torch import nn
 
 from motion_lib.errors import InputError, blamed_on
 from protomotions_eval.config import Config
-from protomotions_eval.policies.checkpoint import Checkpoint
+from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.foreign_yaml import known_layout
 from protomotions_eval.policies.onnx_module import OnnxModule
@@ -32,6 +32,8 @@ class _Metadata(Config):
 def export_policy(checkpoint: str | Path, out: str | Path) -> None:
     """Writes a graph from `obs` to `actions`, for any batch. A recurrent one also maps `context` to `next_context`."""
     checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
+    if checkpoint.suffix.lower() != SUFFIX:
+        raise InputError(f"{checkpoint}: expected a {SUFFIX} file that `train` wrote")
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"{out}: expected the name of a file that ends in .onnx")
     with blamed_on(checkpoint):

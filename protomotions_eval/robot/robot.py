@@ -29,7 +29,9 @@ class Robot(Skeleton):
         model_file = file.with_suffix(".xml")
         if is_model := file.suffix.lower() not in (".yaml", ".yml"):
             model_file, file = file, file.with_suffix(".yaml")
-            if model_file.is_file() and not file.is_file():
+            if not model_file.is_file():
+                raise InputError(f"{model_file}: no such file; check the path")
+            if not file.is_file():
                 raise InputError(f"{model_file}: it has no description; put anchor, tracked_bodies and feet in {file}")
         self.description = described = RobotDescription.load(file)
         if described.model is not None and not is_model:

@@ -23,7 +23,7 @@ def _spheres(model: mujoco.MjModel, foot: str) -> list[list[float]]:
     collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
     spheres = []
     for geom in np.flatnonzero(collides & (model.geom_bodyid == model.body(foot).id)):
-        if model.geom_type[geom] in _ROUND:
+        if mujoco.mjtGeom(model.geom_type[geom]) in _ROUND:
             radius, half_length, _ = model.geom_size[geom]
             points = np.array([[0, 0, -half_length], [0, 0, half_length]])
         else:
