@@ -6,9 +6,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli import bench, demo, inspect, pack, score, train
+from protomotions_eval.cli import bench, demo, export, inspect, pack, score, train
 
-_COMMANDS = {"score": score, "train": train, "demo": demo, "bench": bench, "inspect": inspect, "pack": pack}
+_COMMANDS = {
+    "score": score,
+    "train": train,
+    "demo": demo,
+    "bench": bench,
+    "inspect": inspect,
+    "pack": pack,
+    "export": export,
+}
 
 
 class _Parser(argparse.ArgumentParser):
