@@ -13,6 +13,7 @@ from torch import nn
 import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.policies.contract import JointMap
+from protomotions_eval.policies.onnx_contract import holosoma_settings
 from tests import policy_writers as writers
 from tests.helpers import JOINTS, swaying
 from tests.policy_writers import CONTRACT, ISAAC, NAMES, WIDTH, network, save_onnx, save_script, save_yaml
@@ -241,3 +242,14 @@ def test_a_truncated_policy_is_named(tmp_path, name, share):
     (tmp_path / name).write_bytes(content[: int(share * len(content))])
     with pytest.raises(pe.InputError, match=f"{name}: .*again"):
         pe.load_policy(tmp_path / name)
+
+
+@pytest.mark.parametrize(("by_effort", "scale"), [(False, 0.25), (True, [0.5, 0.125])])
+def test_holosomas_experiment_gives_the_action_scale(by_effort, scale):
+    robot = {
+        "init_state": {"default_joint_angles": {"a": 0.1}},
+        "dof_effort_limit_list": [80, 5],
+        "control": {"action_scale": 0.25, "action_scales_by_effort_limit_over_p_gain": by_effort},
+    }
+    settings = holosoma_settings({"kp": "[40, 10]", "experiment_config": json.dumps({"robot": robot})})
+    assert (settings["action_scale"], settings["default_joint_pos"]) == (scale, {"a": 0.1})

@@ -38,7 +38,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "sim": {"choices": ["mujoco", "warp"], "help": "simulator (default: warp on a GPU, mujoco on a CPU)"},
     "device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
-    "num_envs": {"type": int, "metavar": "N", "help": "envs to run at once (default: 8192 on a GPU, 128 a CPU thread)"},
+    "num_envs": {"type": int, "metavar": "N", "help": "envs to run at once (default: 8192 on a GPU, 256 a CPU thread)"},
     "seed": {"type": int, "metavar": "N", "help": "seed of all that is random in an episode (default: 0)"},
     "max_steps": {"type": int, "metavar": "N", "help": "cap on each episode's steps (default: whole clips)"},
 }

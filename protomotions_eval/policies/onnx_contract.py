@@ -7,7 +7,7 @@ import numpy as np
 
 from motion_lib.errors import InputError
 from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.foreign_yaml import known_layout, refuse_if
+from protomotions_eval.policies.foreign_yaml import known_layout
 
 _REQUIRED = ("joint_names", "observation_names", "default_joint_pos", "action_scale")
 _PER_JOINT = {
@@ -27,9 +27,10 @@ def holosoma_settings(metadata: dict[str, str]) -> dict[str, Any]:
         if "experiment_config" in metadata:
             robot = json.loads(metadata["experiment_config"])["robot"]
             settings["default_joint_pos"] = robot["init_state"]["default_joint_angles"]
-            by_effort = "action_scales_by_effort_limit_over_p_gain"
-            refuse_if("action_scale" not in settings and robot["control"].get(by_effort), by_effort)
-            settings.setdefault("action_scale", robot["control"]["action_scale"])
+            scale = robot["control"]["action_scale"]
+            if robot["control"].get("action_scales_by_effort_limit_over_p_gain") and "action_scale" not in settings:
+                scale = (scale * np.divide(robot["dof_effort_limit_list"], settings["stiffness"])).tolist()
+            settings.setdefault("action_scale", scale)
     return settings
 
 

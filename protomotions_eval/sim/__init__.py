@@ -27,7 +27,7 @@ class SimConfig(Config):
     device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
     """None: the GPU, if there is one and the simulator can use it."""
     num_envs: int | None = Field(None, gt=0, le=MAX_ENVS)
-    """None: 8,192 on a GPU, 128 a thread on a CPU."""
+    """None: 8,192 on a GPU, 256 a thread on a CPU."""
     threads: PositiveInt | None = None
     """CPU threads for MuJoCo and the policy. None: as many as torch uses."""
     room: Room = Room()
@@ -45,7 +45,7 @@ def make_simulator(
 
 
 def batch_size(config: SimConfig) -> int:
-    return config.num_envs or (8192 if choose_device(config).type == "cuda" else 128 * _threads(config))
+    return config.num_envs or (8192 if choose_device(config).type == "cuda" else 256 * _threads(config))
 
 
 def choose_device(config: SimConfig) -> torch.device:
