@@ -99,6 +99,13 @@ class TrainConfig(SimConfig, MotionsConfig):
     ppo: PpoConfig = PpoConfig()
     evaluator: EvaluatorConfig = EvaluatorConfig()
 
+    @field_validator("contract")
+    @classmethod
+    def _fits_in_a_checkpoint(cls, contract: Contract) -> Contract:
+        if own := [term.name for term in contract.terms if term.function is not None]:
+            raise ValueError(f"a checkpoint cannot hold the function of term {own[0]!r}; train on built-in terms")
+        return contract
+
     @field_validator("variations", mode="before")
     @classmethod
     def _over_the_defaults(cls, given: Any) -> Any:

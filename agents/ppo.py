@@ -1,5 +1,6 @@
 """Proximal policy optimisation: one epoch is a captured rollout and an update."""
 
+import logging
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.policies.context import PolicyContext
 from protomotions_eval.runtime.graph import CapturedStep, shared_stream
 from protomotions_eval.runtime.state import State, nested, section
+from protomotions_eval.sim.simulator import OVERFLOW
+
+_log = logging.getLogger(__name__)
 
 _LEARNING_RATES = (1e-5, 3e-3)
 _LEARNING_RATE_STEP = 1.25
@@ -30,6 +34,7 @@ class Experience(NamedTuple):
     reward: torch.Tensor
     done: torch.Tensor
     failed: torch.Tensor
+    faults: torch.Tensor
 
 
 class PpoAgent:
@@ -50,7 +55,9 @@ class PpoAgent:
         self._reward = torch.zeros(env.num_envs, device=env.device)
         self._compute_reward = bind_reward(env, config.rewards, self._reward)
         action, flag = env.state.action, env.done
-        like = Experience(env.observation, self.policy_context.values, flag, action, action, self._reward, flag, flag)
+        like = Experience(
+            env.observation, self.policy_context.values, flag, action, action, self._reward, flag, flag, env.sim.faults
+        )
         self.experience = Experience(*(row.new_zeros(config.ppo.horizon, *row.shape) for row in like))
         self._now = torch.zeros(1, dtype=torch.long, device=env.device)
         self._captured_step = CapturedStep(self._step, env.device)
@@ -65,6 +72,8 @@ class PpoAgent:
         scalars = self._update()
         self._update_normalizer()
         seen = self.experience
+        if overflows := (seen.faults & OVERFLOW).count_nonzero().item():
+            _log.warning("%d episodes outgrew the simulator's buffers and were cut short; raise `room`", overflows)
         return scalars | {
             "reward": seen.reward.mean().item() * self.env.contract.control_fps,
             "falls_per_second": seen.failed.float().mean().item() * self.env.contract.control_fps,
@@ -93,7 +102,7 @@ class PpoAgent:
         context.copy_(next_context)
         env.step(action)
         self._compute_reward()
-        self._store(reward=self._reward, done=env.done, failed=env.failed)
+        self._store(reward=self._reward, done=env.done, failed=env.failed, faults=env.sim.faults)
         self._now += 1
 
         self._restarting.copy_(env.done)

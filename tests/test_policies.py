@@ -182,3 +182,10 @@ def test_a_module_that_rounds_by_row_is_reported_as_not_repeatable():
 
     result = make_evaluator("mujoco", [swaying(0, 5)], 2, pe.Policy(RoundsByRow(), CONTRACT)).evaluate()
     assert not result.provenance["repeatable"]
+
+
+def test_the_hash_is_of_the_file_as_it_was_loaded(tmp_path):
+    file = export(tmp_path / "policy.onnx")
+    policy, expected = pe.load_policy(file), pe.load_policy(file).digest()
+    export(file, action_scale="0.5")
+    assert policy.digest() == expected != pe.load_policy(file).digest()

@@ -240,7 +240,7 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, damage, message):
 def test_advantages_are_discounted_sums_that_stop_at_an_episodes_end():
     reward, values = torch.tensor([[1.0, 1, 1], [2, 2, 2]]), torch.tensor([[10.0, 10, 10], [20, 20, 20]])
     done, failed = torch.tensor([[0, 1, 1], [0, 0, 0]]).bool(), torch.tensor([[0, 1, 0], [0, 0, 0]]).bool()
-    seen = Experience(*[None] * 5, reward, done, failed)
+    seen = Experience(*[None] * 5, reward, done, failed, None)
     returns = values + estimate_advantages(seen, values, torch.full((3,), 40.0), gamma=0.5, gae_lambda=1.0)
     assert returns.tolist() == [[1 + 2 / 2 + 40 / 4, 1, 1 + 10 / 2], [22] * 3]
 
@@ -271,3 +271,14 @@ def test_ppo_unlearns_a_bad_pose(tmp_path, kind):
 def test_setting_one_variation_keeps_the_others():
     assert small(**{"variations.push_velocity": 0}).variations.friction == TrainConfig().variations.friction != (1, 1)
     assert small(variations=None).variations == pe.Variations()
+
+
+def test_a_contract_that_no_checkpoint_could_hold_is_refused():
+    with pytest.raises(pe.InputError, match="cannot hold the function of term 'mine'"):
+        small(contract={"observations": [pe.Term(name="mine", function=lambda state: state.qvel)]})
+
+
+def test_overflow_in_training_is_reported_and_is_no_fall(tmp_path, caplog):
+    trainer = make_trainer(tmp_path, small("warp", room={"contacts": 1}), pe.MotionLib([swaying(0, 40)], 50.0))
+    assert trainer.agent.train_epoch()["falls_per_second"] == 0
+    assert "outgrew the simulator's buffers" in caplog.text

@@ -22,7 +22,7 @@ from protomotions_eval.robot.robot import Robot, g1
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.state import Rows, State, Stateful, nested
 from protomotions_eval.sim import MAX_ENVS, SimConfig, make_simulator
-from protomotions_eval.sim.simulator import Room, Simulator
+from protomotions_eval.sim.simulator import NON_FINITE, Room, Simulator
 
 wp.set_module_options({"enable_backward": False})
 
@@ -38,8 +38,8 @@ class TrackingEnv(Stateful):
     Attributes:
         state: The robots and their references.
         observation: [envs, width], the policy's input for that state.
-        failed: bool [envs], set after a step on which the robot fell or its world had a fault.
-        done: bool [envs], set where `failed` is, and where the clip or the episode's time ran out.
+        failed: bool [envs], set after a step on which the robot fell or its world was not finite.
+        done: bool [envs], set where `failed` is, and where clip, time or the simulator's room ran out.
         varied: bool [envs], the envs that get the variations. Change an env's flag only just before its reset.
     """
 
@@ -237,5 +237,6 @@ def _check_done(
     env = wp.tid()
     pose, ref_pose = state.body_pose[env, anchor], state.ref_body_pose[env, anchor]
     fell = height_gap(pose, ref_pose) > FALL_HEIGHT_ERROR or tilt_gap(pose, ref_pose) > FALL_TILT_ERROR
-    failed[env] = fell or faults[env] != 0
-    done[env] = failed[env] or frames[env] >= library.steps[motion_ids[env]] or float(state.age[env]) >= max_age
+    failed[env] = fell or (faults[env] & NON_FINITE) != 0
+    ran_out = frames[env] >= library.steps[motion_ids[env]] or float(state.age[env]) >= max_age
+    done[env] = fell or faults[env] != 0 or ran_out

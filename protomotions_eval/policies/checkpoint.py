@@ -56,7 +56,7 @@ class Checkpoint:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
         return safetensors.torch.save(tensors, {_HEADER_KEY: self.header.model_dump_json()})
 
-    def policy(self, source: Path | None = None) -> Policy:
+    def policy(self) -> Policy:
         # On the meta device, so that sizes in a header allocate nothing and no random number is drawn.
         with torch.device("meta"):
             tracker = make_tracker(self.header.network, self.header.observation_size, self.header.joints)
@@ -64,4 +64,4 @@ class Checkpoint:
             tracker.load_state_dict(section(self.tensors, "model.policy.module"), assign=True)
         except RuntimeError:
             raise InputError("its weights do not match its header; copy it again") from None
-        return Policy(tracker, self.header.contract, source)
+        return Policy(tracker, self.header.contract)

@@ -32,7 +32,9 @@ class Policy(nn.Module):
         self.module = module
         self.contract = contract
         self.source = source
-        self._weight_files = weight_files
+        # Hashed now: a trainer may replace the file while it is being scored.
+        files = [] if source is None else [source, *weight_files]
+        self._file_digest = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
         self.context_size: int = getattr(module, "context_size", 0)
         self.noise_size: int = getattr(module, "noise_size", 0)
 
@@ -45,7 +47,7 @@ class Policy(nn.Module):
     def digest(self) -> str:
         """SHA-256 of the files that the policy came from or, without any, of its weights."""
         if self.source is not None:
-            return hashlib.sha256(b"".join(map(Path.read_bytes, [self.source, *self._weight_files]))).hexdigest()
+            return self._file_digest
         digest = hashlib.sha256()
         for tensor in self.module.state_dict().values():
             digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
