@@ -55,9 +55,8 @@ class PpoAgent:
         self._reward = torch.zeros(env.num_envs, device=env.device)
         self._compute_reward = bind_reward(env, config.rewards, self._reward)
         action, flag = env.state.action, env.done
-        like = Experience(
-            env.observation, self.policy_context.values, flag, action, action, self._reward, flag, flag, env.sim.faults
-        )
+        context, faults = self.policy_context.values, env.sim.faults
+        like = Experience(env.observation, context, flag, action, action, self._reward, flag, flag, faults)
         self.experience = Experience(*(row.new_zeros(config.ppo.horizon, *row.shape) for row in like))
         self._now = torch.zeros(1, dtype=torch.long, device=env.device)
         self._captured_step = CapturedStep(self._step, env.device)
