@@ -42,8 +42,8 @@ def main() -> None:
     parser.add_argument("policy", help="an mjlab export with its clip inside, such as G1 Moves' B_Fence1.onnx")
     parser.add_argument("clip", help="the same clip as an mjlab npz")
     parser.add_argument("--mjlab-python", required=True, help="the command for a Python that has mjlab 1.6.1")
-    parser.add_argument("--num-envs", type=int, nargs="+", default=[64, 1024, 8192])
-    parser.add_argument("--steps", type=int, default=480, help="mjlab ends an episode at 500")
+    parser.add_argument("--num-envs", type=int, nargs="+", default=[64, 8192])
+    parser.add_argument("--steps", type=int, default=320, help="mjlab ends an episode at 500")
     arguments = parser.parse_args()
 
     theirs = time_mjlab(arguments)

@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -24,25 +23,26 @@ def main() -> None:
     rng = np.random.default_rng(0)
     lengths = rng.integers(25, 301, arguments.windows)
     windows = cut_windows(pe.load_motions(arguments.motions, fps=arguments.fps), arguments.windows, lengths, seed=0)
+    library, shuffled = (
+        pe.MotionLib(clips, 50.0) for clips in (windows, [windows[i] for i in rng.permutation(len(windows))])
+    )
     few, many = arguments.num_envs
     runs = {
-        f"{many:,} envs": (windows, {"num_envs": many}),
-        f"{many:,} envs, again": (windows, {"num_envs": many}),
-        f"{many:,} envs, tail not shrunk": (windows, {"num_envs": many, "shrink": False}),
-        f"{few:,} envs, clips shuffled": ([windows[i] for i in rng.permutation(len(windows))], {"num_envs": few}),
-        f"{many:,} envs, too little room": (windows, {"num_envs": many, "room": {"contacts": 10, "constraints": 64}}),
+        f"{many:,} envs": (library, {"num_envs": many}),
+        f"{few:,} envs, clips shuffled": (shuffled, {"num_envs": few}),
+        f"{many:,} envs, again": (library, {"num_envs": many}),
+        f"{many:,} envs, tail not shrunk": (library, {"num_envs": many, "shrink": False}),
+        f"{many:,} envs, too little room": (library, {"num_envs": many, "room": {"contacts": 10, "constraints": 64}}),
     }
     digests = set()
-    print("| Run | Episodes | Success | Redone | Seconds | SHA-256 of episodes.csv |\n|---|---|---|---|---|---|")
+    print("| Run | Episodes | Success | Redone | SHA-256 of episodes.csv |\n|---|---|---|---|---|")
     for name, (clips, settings) in runs.items():
         with tempfile.TemporaryDirectory() as out:
-            started = time.perf_counter()
             result = pe.score(arguments.policy, clips, out=out, **settings)
-            seconds = time.perf_counter() - started
             digest = hashlib.sha256(Path(out, "episodes.csv").read_bytes()).hexdigest()
         digests.add(digest)
         counts = f"{result.num_evaluated:,} | {result.success_rate:.2%} | {result.effort.episodes_redone:,}"
-        print(f"| {name} | {counts} | {seconds:.1f} | {digest[:16]} |")
+        print(f"| {name} | {counts} | {digest[:16]} |")
     if len(digests) > 1:
         raise SystemExit("the runs differ")
 

@@ -1,5 +1,7 @@
 """What clip readers need to know about a robot."""
 
+import threading
+from functools import lru_cache
 from typing import Literal
 
 import mujoco
@@ -41,7 +43,7 @@ class Skeleton:
 
     def link_poses(self, joint_pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Link origins [frames, links, 3] and wxyz quaternions [frames, links, 4] in the root's frame."""
-        data = mujoco.MjData(self.model)
+        data = _scratch(self, threading.get_ident())
         data.qpos[:ROOT_QPOS] = (0, 0, 0, 1, 0, 0, 0)
         offsets, quats = (np.empty((len(joint_pos), len(self.link_names), width)) for width in (3, 4))
         angles, xpos, xquat = data.qpos[ROOT_QPOS:], data.xpos[1:], data.xquat[1:]
@@ -50,3 +52,9 @@ class Skeleton:
             mujoco.mj_kinematics(self.model, data)
             offsets[frame], quats[frame] = xpos, xquat
         return offsets, quats
+
+
+@lru_cache(maxsize=4)
+def _scratch(skeleton: Skeleton, thread: int) -> mujoco.MjData:
+    """Making one takes longer than all the kinematics of a short clip."""
+    return mujoco.MjData(skeleton.model)
