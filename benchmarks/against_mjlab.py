@@ -4,10 +4,7 @@ import argparse
 import json
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
-
-import torch
 
 import protomotions_eval as pe
 from protomotions_eval.benchmark import time_evaluator
@@ -15,18 +12,9 @@ from protomotions_eval.scoring import standalone_evaluator
 
 
 def time_mjlab(arguments: argparse.Namespace) -> dict[str, float]:
-    policy = pe.load_policy(arguments.policy).module.cuda()
-    with tempfile.TemporaryDirectory() as folder:
-        traced = Path(folder, "policy.pt")
-        torch.jit.trace(policy, torch.zeros(1, policy.observation_size, device="cuda")).save(traced)
-        command = [
-            *shlex.split(arguments.mjlab_python),
-            Path(__file__).with_name("mjlab_step.py"),
-            traced,
-            arguments.clip,
-        ]
-        command += ["--steps", arguments.steps, "--num-envs", *arguments.num_envs]
-        output = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
+    command = [*shlex.split(arguments.mjlab_python), Path(__file__).with_name("mjlab_step.py")]
+    command += [arguments.policy, arguments.clip, "--steps", arguments.steps, "--num-envs", *arguments.num_envs]
+    output = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
 

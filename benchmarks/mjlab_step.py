@@ -8,18 +8,38 @@ bookkeeping and its two waits for the GPU are left out, which favours mjlab.
 import argparse
 import json
 import time
+from collections.abc import Callable
 
 import mjlab.tasks  # noqa: F401
+import onnx
 import torch
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.tasks.registry import load_env_cfg
 from mjlab.tasks.tracking.mdp import metrics
 from mjlab.utils.torch import configure_torch_backends
+from torch.nn import functional
 
 WARM_UP_STEPS = 16
 
 
-def time_step(policy: torch.nn.Module, clip: str, num_envs: int, steps: int) -> float:
+def load_actor(path: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The normaliser and ELU network of an mjlab export, as the torch layers that rsl_rl runs."""
+    graph = onnx.load(path).graph
+    stored = {it.name: torch.tensor(onnx.numpy_helper.to_array(it), device="cuda:0") for it in graph.initializer}
+    (mean,), (std,), *layers = (
+        [stored[name] for name in node.input[1:]] for node in graph.node if node.op_type in ("Sub", "Div", "Gemm")
+    )
+
+    def actor(observation: torch.Tensor) -> torch.Tensor:
+        hidden = (observation - mean) / std
+        for layer in layers[:-1]:
+            hidden = functional.elu(functional.linear(hidden, *layer))
+        return functional.linear(hidden, *layers[-1])
+
+    return actor
+
+
+def time_step(policy: Callable[[torch.Tensor], torch.Tensor], clip: str, num_envs: int, steps: int) -> float:
     config = load_env_cfg("Mjlab-Tracking-Flat-Unitree-G1")
     config.commands["motion"].motion_file = clip
     config.commands["motion"].sampling_mode = "start"
@@ -52,13 +72,13 @@ def time_step(policy: torch.nn.Module, clip: str, num_envs: int, steps: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("policy", help="TorchScript")
+    parser.add_argument("policy", help="an mjlab ONNX export")
     parser.add_argument("clip", help="mjlab npz")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--num-envs", type=int, nargs="+", required=True)
     arguments = parser.parse_args()
     configure_torch_backends()
-    policy = torch.jit.load(arguments.policy)
+    policy = load_actor(arguments.policy)
     print(json.dumps({envs: time_step(policy, arguments.clip, envs, arguments.steps) for envs in arguments.num_envs}))
 
 
