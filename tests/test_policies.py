@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 import protomotions_eval as pe
 from protomotions_eval.policies.onnx_module import OnnxModule
 from protomotions_eval.policies.onnx_operators import OPERATORS
+from protomotions_eval.runtime.rowwise import fixed_arithmetic
 from tests.helpers import CONTRACT, JOINTS, WIDTH, make_evaluator, swaying
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -44,7 +45,8 @@ def assert_agrees_with_onnxruntime(model, module, width, rows=70):
     observations = np.random.default_rng(0).normal(0, 0.5, (rows, width)).astype(np.float32)
     name = session.get_inputs()[0].name
     expected = np.concatenate([session.run(None, {name: row[None]} | others)[0] for row in observations])
-    found = module.to(DEVICE)(torch.tensor(observations, device=DEVICE)).cpu().numpy()
+    with fixed_arithmetic(torch.device(DEVICE)):  # As in a rollout. By default cuDNN convolves in TF32.
+        found = module.to(DEVICE)(torch.tensor(observations, device=DEVICE)).cpu().numpy()
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
