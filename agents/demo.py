@@ -8,7 +8,7 @@ from motion_lib import packed
 from motion_lib.demo import FPS, demo_clips
 from motion_lib.library import MotionLib
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
-from protomotions_eval.results.files import prepare_folder, staged
+from protomotions_eval.results.files import prepare_folder, save_library
 from protomotions_eval.results.terminal import console, print_result
 from protomotions_eval.robot.robot import g1
 from protomotions_eval.scoring import score
@@ -22,8 +22,7 @@ def run_demo(folder: str | Path, device_name: str | None = None) -> None:
     device = choose_device(SimConfig.load(overrides={"device": device_name}))
     prepare_folder(out)
     clips, library = out / f"clips{packed.SUFFIX}", MotionLib(demo_clips(g1()), FPS, g1())
-    with staged(out, [clips.name]) as staging:
-        packed.save_packed(library, g1().joint_names, staging / clips.name)
+    save_library(library, g1().joint_names, clips)
     screen.print(f"Generated {len(library)} clips. Fine-tuning on {_NUM_ENVS[device.type]:,} envs ({device}).")
 
     settings = {

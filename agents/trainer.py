@@ -72,10 +72,8 @@ class Trainer:
         if validation is None and config.validation_motions is not None:
             validation = _load(config.model_copy(update={"only": None, "exclude": None}), config.validation_motions)
 
-        seed, on_rank = (
-            config.seed * 1024 + fabric.global_rank,
-            config.model_copy(update={"device": str(fabric.device)}),
-        )
+        seed = config.seed * 1024 + fabric.global_rank
+        on_rank = config.model_copy(update={"device": str(fabric.device)})
         env = TrackingEnv(motion_lib, config.contract, on_rank, variations=config.variations, seed=seed)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)

@@ -43,7 +43,7 @@ class PeriodicEvaluation:
         if self._fabric.is_global_zero:
             self._save(result, epoch)
         self._seconds += time.perf_counter() - started
-        self._log(result, epoch)
+        self._log_tags(result, epoch)
         return result
 
     def _save(self, result: Result, epoch: int) -> None:
@@ -53,7 +53,7 @@ class PeriodicEvaluation:
             prepare_folder(self._folder / FAILURE_LISTS)
             write_atomically(self._folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
 
-    def _log(self, result: Result, epoch: int) -> None:
+    def _log_tags(self, result: Result, epoch: int) -> None:
         scalars = tags.scalars(result, self._name)
         scalars[f"{self._name}/share_of_wall_time"] = self._seconds / (time.perf_counter() - self._created)
         if self.evaluator.reweighter is not None:

@@ -8,9 +8,8 @@ import torch
 
 from motion_lib.clip import Clip
 from motion_lib.library import MotionLib, StoredClip, Tables
-from motion_lib.packed import save_packed
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.results.files import prepare_folder, staged
+from protomotions_eval.results.files import prepare_folder, save_library
 
 
 class Tape:
@@ -63,6 +62,4 @@ class Recording:
             tables = Tables(
                 self._qpos[:end], library.qvel[:0], self._frames[played] - 1, np.zeros(count, bool), np.ones(count)
             )
-            with staged(self._path.parent, [self._path.name]) as staging:
-                rollouts = MotionLib.from_tables(infos, tables, library.fps)
-                save_packed(rollouts, self._env.robot.joint_names, staging / self._path.name)
+            save_library(MotionLib.from_tables(infos, tables, library.fps), self._env.robot.joint_names, self._path)

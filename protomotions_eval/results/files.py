@@ -5,14 +5,16 @@ import io
 import json
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from motion_lib.errors import InputError
+from motion_lib.library import MotionLib
 from motion_lib.lists import list_line
+from motion_lib.packed import save_packed
 from protomotions_eval.results.result import Result
 
 STAGING_PREFIX = ".writing-"
@@ -39,6 +41,11 @@ def save_result(result: Result, folder: str | Path) -> None:
         "summary.json": json.dumps(result.summary(), indent=2, allow_nan=False) + "\n",
     }
     write_atomically(folder, {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()})
+
+
+def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
+    with staged(path.parent, [path.name]) as staging:
+        save_packed(library, joint_names, staging / path.name)
 
 
 def write_atomically(folder: Path, contents: Mapping[str, bytes]) -> None:
