@@ -11,6 +11,7 @@ from agents.ppo import PpoAgent
 from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.policies.checkpoint import Checkpoint, Header
 from protomotions_eval.runtime.state import State, prefixed, section
+from protomotions_eval.sim.simulator import PHYSICS
 
 
 @dataclass
@@ -67,14 +68,23 @@ def resume(
     if reweighter is not None and (sampling := section(tensors, "sampling")):
         reweighter.load_state_dict(sampling)
     if trainer["rollout_layout"] == _rollout_layout(agent, fabric):
-        agent.load_rollout_state(section(tensors, f"rollout.{fabric.global_rank}"))
+        rollout = section(tensors, f"rollout.{fabric.global_rank}")
+        agent.load_rollout_state(_from_version_1(rollout) if checkpoint.header.format_version == 1 else rollout)
     else:
         agent.restart_episodes()
     return Counters(**trainer["counters"])
+
+
+def _from_version_1(rollout: State) -> State:
+    """Its worlds had no factor on the mass and no delay, and `varied` was a flag."""
+    physics = rollout["env.sim.physics"]
+    added = torch.tensor([PHYSICS["mass"], PHYSICS["action_delay"]]).expand(len(physics), -1)
+    return rollout | {"env.sim.physics": torch.cat([physics, added], dim=1), "env.varied": rollout["env.varied"].int()}
 
 
 def _rollout_layout(agent: PpoAgent, fabric: Fabric) -> str:
     """What saved episodes depend on. Motion ids are places in the library, so its order counts."""
     env = agent.env
     clips = hashlib.sha256("".join(clip.digest for clip in env.motion_lib.clips).encode()).hexdigest()
-    return f"{fabric.world_size} x {env.num_envs} envs on {env.device.type}, clips {clips}"
+    delay = f", delay {env.sim.max_delay}" if env.sim.max_delay else ""
+    return f"{fabric.world_size} x {env.num_envs} envs on {env.device.type}, clips {clips}{delay}"

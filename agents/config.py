@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from protomotions_eval.config import Config
-from protomotions_eval.env.variations import Variations
+from protomotions_eval.env.variations import TRAINING_RANGES, Variations
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.motions import MotionsConfig
 from protomotions_eval.policies.contract import Contract, Term
@@ -34,17 +34,7 @@ DEFAULT_CONTRACT = Contract.model_validate(
     }
 )
 
-DEFAULT_VARIATIONS = Variations(
-    start_joint_pos=0.05,
-    start_velocity=0.2,
-    push_velocity=0.3,
-    sensor_noise={"base_lin_vel": 0.05, "base_ang_vel": 0.1, "joint_pos": 0.01, "joint_vel": 0.3},
-    friction=(0.8, 1.6),
-    payload=(-0.5, 1.0),
-    com_shift=0.02,
-    motor_strength=(0.9, 1.1),
-    episode_seconds=10.0,
-)
+DEFAULT_VARIATIONS = Variations(**TRAINING_RANGES, episode_seconds=10.0)
 
 
 class PpoConfig(Config):

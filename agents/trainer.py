@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -74,7 +75,8 @@ class Trainer:
 
         seed = config.seed * 1024 + fabric.global_rank
         on_rank = config.model_copy(update={"device": str(fabric.device)})
-        env = TrackingEnv(motion_lib, config.contract, on_rank, variations=config.variations, seed=seed)
+        make_env = partial(TrackingEnv, contract=config.contract, config=on_rank, modes=[config.evaluator.mode])
+        env = make_env(motion_lib, variations=config.variations, seed=seed)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)
             sizes = env.observation.shape[1], env.state.action.shape[1]
@@ -85,9 +87,7 @@ class Trainer:
         self.evaluator = MimicEvaluator(self.agent, fabric, config.evaluator)
         self.evaluations = [PeriodicEvaluation(self.evaluator, fabric, out)]
         if validation is not None:
-            held_out = TrackingEnv(
-                validation, config.contract, on_rank, max_envs=len(validation) * config.evaluator.repeats
-            )
+            held_out = make_env(validation, max_envs=len(validation) * config.evaluator.repeats)
             settings = config.evaluator.model_copy(update={"reweighting": None, "save_rollouts": None})
             validator = MimicEvaluator(FrozenAgent(self.agent.policy, held_out), fabric, settings)
             self.evaluations.append(PeriodicEvaluation(validator, fabric, out, "validation"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import protomotions_eval as pe
 from protomotions_eval.benchmark import time_evaluator
-from protomotions_eval.scoring import standalone_evaluator
+from protomotions_eval.scoring import Scorer
 
 
 def time_mjlab(arguments: argparse.Namespace) -> dict[str, float]:
@@ -22,7 +22,7 @@ def time_ours(arguments: argparse.Namespace, num_envs: int) -> pe.Benchmark:
     """Like mjlab, every env plays the clip from its start, a row a step."""
     config = pe.ScoreConfig(device="cuda", num_envs=num_envs, repeats=num_envs, max_steps=arguments.steps)
     policy, clip = pe.load_policy(arguments.policy), pe.load_motions(arguments.policy)
-    return time_evaluator(standalone_evaluator(policy, clip, config))
+    return time_evaluator(Scorer(clip, config).evaluator(policy))
 
 
 def main() -> None:

@@ -6,11 +6,13 @@ from .benchmark import bench as bench
 from .env.motion_manager import MimicMotionManager as MimicMotionManager
 from .env.state import TrackingState as TrackingState
 from .env.tracking import TrackingEnv as TrackingEnv
+from .env.variations import Mode as Mode
 from .env.variations import Variations as Variations
 from .evaluator.base import Agent as Agent
 from .evaluator.base import BaseEvaluator as BaseEvaluator
 from .evaluator.base import FrozenAgent as FrozenAgent
 from .evaluator.config import EvaluatorConfig as EvaluatorConfig
+from .evaluator.config import Trial as Trial
 from .evaluator.mimic import MimicEvaluator as MimicEvaluator
 from .evaluator.periodic import PeriodicEvaluation as PeriodicEvaluation
 from .evaluator.reweighting import ReweightingConfig as ReweightingConfig
@@ -32,6 +34,7 @@ from .results.result import Result as Result
 from .robot.robot import Robot as Robot
 from .robot.robot import g1 as g1
 from .scoring import ScoreConfig as ScoreConfig
+from .scoring import Scorer as Scorer
 from .scoring import score as score
 from .sim import SimConfig as SimConfig
 from .sim.simulator import Room as Room

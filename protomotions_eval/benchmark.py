@@ -80,7 +80,9 @@ def bench(
     windows = MotionLib(cut_windows(motion_lib, episodes, options.steps, options.seed), motion_lib.fps)
     # Where the clips are too short to give enough distinct windows, repeats fill the envs.
     options = options.model_copy(update={"repeats": -(-episodes // len(windows))})
-    env = TrackingEnv(windows, policy.contract, options, robot=options.load_robot(), seed=options.seed)
+    env = TrackingEnv(
+        windows, policy.contract, options, robot=options.load_robot(), modes=[options.mode], seed=options.seed
+    )
     return time_evaluator(MimicEvaluator(FrozenAgent(policy, env), None, options))
 
 

@@ -19,7 +19,7 @@ class Config(BaseModel):
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
         """The file's settings with the overrides on top. A dotted key, such as `room.contacts`, reaches inside."""
-        settings = {} if file is None else _read_yaml(Path(file))
+        settings = {} if file is None else read_yaml(Path(file))
         for key, value in (overrides or {}).items():
             settings = _with_override(settings, key.split("."), value)
         try:
@@ -51,7 +51,7 @@ def parse_yaml(text: str | bytes, origin: str | Path) -> Any:
         raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def _read_yaml(file: Path) -> dict[str, Any]:
+def read_yaml(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise InputError(f"{file}: no such file; check the path")
     if file.stat().st_size > _MAX_YAML_BYTES:

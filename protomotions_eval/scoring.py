@@ -1,15 +1,20 @@
 """Scoring a policy outside a training loop."""
 
+import gc
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from motion_lib.clip import Clip
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
 from protomotions_eval.env.tracking import TrackingEnv, check_contract
 from protomotions_eval.evaluator.base import FrozenAgent
-from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
 from protomotions_eval.evaluator.mimic import MimicEvaluator
+from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.motions import MotionsConfig, Paths, load_motions
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
@@ -56,19 +61,68 @@ def score(
     if out is not None:
         prepare_folder(Path(out))
     with progress_bar(progress) as update:
-        evaluator = standalone_evaluator(policy, motion_lib, options)
-        evaluator.on_progress = update
-        result = evaluator.evaluate()
+        result = Scorer(motion_lib, options, on_progress=update).score(policy)
     if out is not None:
         save_result(result, out)
     return result
 
 
-def standalone_evaluator(policy: Policy, motion_lib: MotionLib, config: ScoreConfig) -> MimicEvaluator:
-    """The evaluator of training, on an agent that does not learn and has no more envs than episodes."""
-    robot, episodes = config.load_robot(), len(motion_lib) * config.repeats
-    env = TrackingEnv(motion_lib, policy.contract, config, robot=robot, seed=config.seed, max_envs=episodes)
-    return MimicEvaluator(FrozenAgent(policy, env), None, config)
+class Scorer:
+    """Scores one policy after another on one library. The simulator lives on for as long as their contract is the same.
+
+    Args:
+        trials: The modes and seeds that will be asked for. By default, the config's own.
+    """
+
+    def __init__(
+        self,
+        motion_lib: MotionLib,
+        config: ScoreConfig,
+        trials: Sequence[Trial] = (),
+        on_progress: Callable[[Progress], None] = lambda progress: None,
+    ) -> None:
+        self.motion_lib, self.config, self.trials = motion_lib, config, list(trials) or [config.trial]
+        self._on_progress, self._robot = on_progress, config.load_robot()
+        self._evaluator: MimicEvaluator | None = None
+
+    def score(self, policy: Policy) -> Result:
+        """In the first trial."""
+        return self.score_trials(policy, self.trials[:1])[0]
+
+    def score_trials(self, policy: Policy, trials: Sequence[Trial]) -> list[Result]:
+        """A result for each of these of the scorer's trials. They share one batch, whose effort each one reports."""
+        evaluator, indices = self.evaluator(policy), [self.trials.index(trial) for trial in trials]
+        jobs = [evaluator.table.jobs_of(np.arange(len(self.motion_lib)), index) for index in set(indices)]
+        results = evaluator.evaluate_jobs(np.concatenate(jobs))
+        return [results[index] for index in indices]
+
+    def evaluator(self, policy: Policy) -> MimicEvaluator:
+        """The evaluator of training, on an agent that does not learn and has no more envs than episodes."""
+        if self._evaluator is None or self._evaluator.env.contract != policy.contract:
+            self._evaluator = None
+            gc.collect()  # Graphs and the steps that they replay refer to each other, and hold the GPU's memory.
+            self._evaluator = MimicEvaluator(
+                FrozenAgent(policy, self._make_env(policy)), None, self.config, self.trials
+            )
+            self._evaluator.on_progress = self._on_progress
+        elif self._evaluator.agent.policy is not policy:
+            self._evaluator.agent = FrozenAgent(policy, self._evaluator.env)
+        return self._evaluator
+
+    def _make_env(self, policy: Policy) -> TrackingEnv:
+        config, modes = self.config, [trial.mode for trial in self.trials]
+        with blamed_on(policy.source or "the policy"):
+            check_contract(policy.contract, self._robot)
+        episodes = len(self.motion_lib) * len(self.trials) * config.repeats
+        return TrackingEnv(
+            self.motion_lib,
+            policy.contract,
+            config,
+            robot=self._robot,
+            modes=modes,
+            seed=config.seed,
+            max_envs=episodes,
+        )
 
 
 def open_inputs(

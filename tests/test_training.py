@@ -136,7 +136,7 @@ def test_background_envs_are_varied_fall_and_restart_while_scored_envs_are_nomin
 
     def watch(action):
         scored = trainer.evaluator.episode_context.frame_limits > 0
-        assert torch.equal(env.varied, ~scored)
+        assert torch.equal(env.varied, (~scored).int())
         assert torch.equal(env.sim.physics[:, 0] == 1, scored)
         step(action)
         falls.append((env.failed & ~scored).sum().item())

@@ -4,6 +4,7 @@ import torch
 
 import protomotions_eval as pe
 from protomotions_eval.sim import make_simulator
+from protomotions_eval.sim.simulator import Variability
 from tests.helpers import CONTRACT, STANDING, array, swaying
 
 EACH = {
@@ -13,6 +14,8 @@ EACH = {
     "sensor_noise": {"base_ang_vel": 0.1},
     "friction": (0.01, 0.02),
     "payload": (2.0, 3.0),
+    "mass": (1.3, 1.4),
+    "action_delay": 0.01,
     "com_shift": 0.05,
     "motor_strength": (0.5, 0.6),
 }
@@ -25,7 +28,7 @@ def observed(sim, varied, **variations):
     env.motion_manager.frames.zero_()
     env.reset(torch.ones_like(env.done))
     for _ in range(8):
-        env.step(torch.zeros_like(env.state.action))
+        env.step(torch.full_like(env.state.action, 0.5))
     return env.observation
 
 
@@ -42,11 +45,13 @@ def test_each_variation_changes_a_varied_env_and_no_bit_of_a_nominal_one(sim, na
 def test_each_worlds_physics_is_that_of_a_model_built_so(sim):
     model = pe.g1().with_gains(None, None)
     torso, config = model.body("torso_link").id, pe.SimConfig(sim=sim, num_envs=1)
-    varied = make_simulator(model, 4, config, payload_body=torso)
-    varied.physics[:] = torch.tensor([0.1, 0.7, 5.0, 0.03, -0.02, 0.01])
+    varied = make_simulator(model, 4, config, variability=Variability(torso))
+    varied.physics[:] = torch.tensor([0.1, 0.7, 5.0, 0.03, -0.02, 0.01, 1.2, 0.0])
 
     built = pe.g1().with_gains(0.7 * model.actuator_gainprm[:, 0], -0.7 * model.actuator_biasprm[:, 2])
     built.geom_friction[:, 0] *= 0.1
+    for field in (built.body_mass, built.body_inertia, built.body_subtreemass):
+        field *= 1.2
     built.body_mass[torso] += 5
     built.body_ipos[torso] += [0.03, -0.02, 0.01]
     for name in ("world", "pelvis", "waist_yaw_link", "waist_roll_link", "torso_link"):

@@ -1,22 +1,16 @@
 """The command line. Each command is a thin module that imports the product only when it runs."""
 
 import argparse
+import pkgutil
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli import bench, demo, export, inspect, pack, score, train
 
-_COMMANDS = {
-    "score": score,
-    "train": train,
-    "demo": demo,
-    "bench": bench,
-    "inspect": inspect,
-    "pack": pack,
-    "export": export,
-}
+_MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
+_COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "run")}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -36,6 +36,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "A,B",
         "help": "rules, the first primary: protomotions-g1 (default), protomotions, phc, sonic, beyondmimic, fall",
     },
+    "mode": {"metavar": "NAME|FILE", "help": "conditions: nominal (default), base_test, execution, or a YAML file"},
+    "repeats": {
+        "type": int,
+        "metavar": "N",
+        "help": "episodes of each clip, each with its own conditions (default: 1)",
+    },
     "sim": {"choices": ["mujoco", "warp"], "help": "simulator (default: warp on a GPU, mujoco on a CPU)"},
     "device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
     "num_envs": {"type": int, "metavar": "N", "help": "envs to run at once (default: 8192 on a GPU, 256 a CPU thread)"},

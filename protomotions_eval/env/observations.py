@@ -10,9 +10,9 @@ import warp as wp
 
 from motion_lib.errors import InputError
 from protomotions_eval.env import kinematics, reference
+from protomotions_eval.env.conditions import Varier, sensor_error
 from protomotions_eval.env.state import StateArrays, TrackingState
 from protomotions_eval.env.terms import TERMS, Layout
-from protomotions_eval.env.variations import SENSOR, Varier, stream
 from protomotions_eval.policies.contract import StateFunction, Term
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
@@ -42,7 +42,8 @@ class _Feature(NamedTuple):
     earlier: int
     """The number of earlier values."""
     starts_at_zero: int
-    noise: float
+    noise: list[float]
+    """Its size under each of the env's ranges."""
     low: float
     high: float
     scale: float
@@ -57,7 +58,7 @@ class _FeatureArrays:
     stride: wp.array[int]
     earlier: wp.array[int]
     starts_at_zero: wp.array[int]
-    noise: wp.array[float]
+    noise: wp.array2d[float]
     low: wp.array[float]
     high: wp.array[float]
     scale: wp.array[float]
@@ -80,6 +81,10 @@ class Observer:
         terms = env.contract.terms
         if unknown := env.variations.sensor_noise.keys() - {term.name for term in terms}:
             raise InputError(f"sensor_noise names {min(unknown)!r}, which the policy does not observe; remove it")
+        # A mode serves every policy, so it may name terms that this one does without.
+        known = {*TERMS, *(term.name for term in terms)}
+        if unknown := {name for ranges in env.ranges for name in ranges.sensor_noise} - known:
+            raise InputError(f"sensor_noise names {min(unknown)!r}, which is unknown; choose from {', '.join(TERMS)}")
         self.calls: list[RowwiseCall] = []
         self._work: list[Callable[[], None]] = []
         self.widths: list[tuple[str, int]] = []
@@ -95,7 +100,7 @@ class Observer:
             ]
             for i, (term, kind, element, scale) in enumerate(elements):
                 place = _place(block, start + i, len(elements))
-                noise = env.variations.sensor_noise.get(term.name, 0)
+                noise = [ranges.sensor_noise.get(term.name, 0) for ranges in env.ranges]
                 low, high = term.clip or (-np.inf, np.inf)
                 features[term.lookahead].append(_Feature(kind, element, *place, noise, low, high, scale))
             self.widths.append((block.name, len(elements) * block.history))
@@ -187,9 +192,11 @@ def _observe(
     for candidate in range(wp.static(len(_FUNCTIONS))):
         if kind == candidate:
             value = wp.static(_FUNCTIONS[candidate])(state, layout, env, features.element[feature])
-    if features.noise[feature] > 0.0 and varier.varied[env]:
-        rng = stream(varier, env, SENSOR, state.age[env] * observation.shape[1] + older)
-        value += features.noise[feature] * wp.randf(rng, -1.0, 1.0)
+    noise = features.noise[feature, varier.varied[env]]
+    if noise > 0.0:
+        # Keyed by the sensor and not by the column, so that policies with other layouts meet the same errors.
+        sensor = features.element[feature] * wp.static(len(_FUNCTIONS) + 1) + kind
+        value += sensor_error(varier, env, state.age[env], sensor, noise)
     if not wp.isnan(value):  # Clamping would hide it.
         value = wp.clamp(value, features.low[feature], features.high[feature]) * features.scale[feature]
 

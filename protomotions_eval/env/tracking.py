@@ -1,6 +1,7 @@
 """The env that training, evaluation and benchmarks all step."""
 
 import copy
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -11,18 +12,19 @@ from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.env import kinematics, reference
+from protomotions_eval.env.conditions import NOMINAL_RANGES, make_varier, push, vary_start
 from protomotions_eval.env.geometry import height_gap, tilt_gap
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.env.observations import Observer
 from protomotions_eval.env.state import StateArrays, TrackingState
 from protomotions_eval.env.terms import TERMS, Layout
-from protomotions_eval.env.variations import Variations, make_varier, push, vary_start
+from protomotions_eval.env.variations import Mode, Ranges, Variations
 from protomotions_eval.policies.contract import Contract, JointMap
 from protomotions_eval.robot.robot import Robot, g1
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.state import Rows, State, Stateful, nested
 from protomotions_eval.sim import MAX_ENVS, SimConfig, make_simulator
-from protomotions_eval.sim.simulator import NON_FINITE, Room, Simulator
+from protomotions_eval.sim.simulator import NON_FINITE, Room, Simulator, Variability
 
 wp.set_module_options({"enable_backward": False})
 
@@ -40,7 +42,8 @@ class TrackingEnv(Stateful):
         observation: [envs, width], the policy's input for that state.
         failed: bool [envs], set after a step on which the robot fell or its world was not finite.
         done: bool [envs], set where `failed` is, and where clip, time or the simulator's room ran out.
-        varied: bool [envs], the envs that get the variations. Change an env's flag only just before its reset.
+        ranges: What episodes can draw their conditions from: nothing, the training variations, and each mode.
+        varied: int32 [envs], each env's index in `ranges`. Change an env's entry only just before its reset.
     """
 
     def __init__(
@@ -51,16 +54,20 @@ class TrackingEnv(Stateful):
         *,
         robot: Robot | None = None,
         variations: Variations | None = None,
+        modes: Sequence[Mode | str] = (),
         seed: int = 0,
         max_envs: int = MAX_ENVS,
     ) -> None:
+        """`variations` are those of training. `modes` are those in which the env is to be evaluated."""
         self.motion_lib, self.contract, self.robot = motion_lib, contract, robot or g1()
         self._joints = check_contract(contract, self.robot)
         self._check_library()
         model = self.robot.with_gains(self._joints.robot_stiffness, self._joints.robot_damping)
         self.variations = variations or Variations()
-        payload_body = model.body(self.robot.description.anchor).id if self.variations.changes_physics else None
-        sim = make_simulator(model, _substeps(contract, self.robot), config or SimConfig(), max_envs, payload_body)
+        self.ranges: list[Ranges] = [Ranges(), self.variations, *map(Mode.model_validate, modes)]
+        sim = make_simulator(
+            model, _substeps(contract, self.robot), config or SimConfig(), max_envs, self._variability()
+        )
         self.device = sim.device
         self.library = reference.upload(motion_lib, self.device)
         self.tree = kinematics.make_tree(self.robot, self.device)
@@ -81,6 +88,14 @@ class TrackingEnv(Stateful):
         other = copy.copy(self)
         other._allocate(self.sim.resized(num_envs, room), self.motion_manager.resized(num_envs))
         return other
+
+    def ranges_index(self, ranges: Ranges) -> int:
+        """The entry of `varied` with which an env draws from the training variations, or from this mode."""
+        if not ranges.varies:
+            return NOMINAL_RANGES
+        if ranges not in self.ranges:
+            raise InputError("the env was not built for this mode; list it in the `modes` of TrackingEnv")
+        return self.ranges.index(ranges)
 
     def step(self, action: torch.Tensor) -> None:
         """Holds `action` [envs, joints] for one control step, while every reference moves on by a frame."""
@@ -148,11 +163,12 @@ class TrackingEnv(Stateful):
         self.arrays = pack(StateArrays, **self.state._asdict())
         self.done = torch.zeros(envs, dtype=torch.bool, device=self.device)
         self.failed = torch.zeros_like(self.done)
-        self.varied = torch.full_like(self.done, self.variations != Variations())
+        self.varied = torch.full_like(sim.faults, self.ranges_index(self.variations))
         self.selected = torch.ones_like(self.done)  # The envs that the kernels of a refresh work on.
 
         self.cursor = cursor = (self.library, manager.motion_ids, manager.frames)
-        self.varier = make_varier(self.variations, self.contract.control_fps, self.varied, manager.episode_keys)
+        rates = self.contract.control_fps, sim.model.opt.timestep
+        self.varier = make_varier(self.ranges, *rates, self.varied, manager.episode_keys)
         self._push = bind(push, envs, self.device, self.varier, self.state.age, sim.qvel)
         self._vary_start = bind(
             vary_start, envs, self.device, self.varier, self.selected, sim.qpos, sim.qvel, sim.physics
@@ -181,6 +197,16 @@ class TrackingEnv(Stateful):
         everyone = torch.ones_like(self.done)
         manager.sample(everyone)
         self.reset(everyone)
+
+    def _variability(self) -> Variability:
+        anchor = self.robot.model.body(self.robot.description.anchor)
+        changing = [ranges for ranges in self.ranges if ranges.changes_model]
+        if any(anchor.mass[0] * ranges.mass[0] + ranges.payload[0] <= 0 for ranges in changing):
+            raise InputError(f"the payload takes more from {anchor.name} than its {anchor.mass[0]:.3g} kg; raise it")
+        return Variability(
+            payload_body=anchor.id if changing else None,
+            max_delay=max(ranges.action_delay[1] for ranges in self.ranges),
+        )
 
     def _check_library(self) -> None:
         library, joints = self.motion_lib, len(self.robot.joint_names)

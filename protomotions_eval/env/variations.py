@@ -1,23 +1,13 @@
-"""What training does to an episode besides the policy: start noise, pushes, sensor noise and other physics.
+"""What an episode meets besides its clip: start noise, pushes, sensor noise, other physics and late actions."""
 
-All of it is drawn from the episode's key and age, so it needs no generator and no state of its own.
-"""
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from typing import Annotated, Any
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
-import torch
-import warp as wp
-from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat
+from protomotions_eval.config import Config, read_yaml
 
-from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
-from protomotions_eval.config import Config
-from protomotions_eval.runtime.kernels import pack
-from protomotions_eval.sim.simulator import COM_SHIFT, FRICTION, MOTOR_STRENGTH, PAYLOAD
-
-wp.set_module_options({"enable_backward": False})
-
-# Each use of an episode's key has its own stream. The policy's noise takes the key as it is.
-_START, _PUSH, SENSOR = 1, 2, 3
+MAX_DELAY = 0.5  # s
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -26,92 +16,120 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
-_Range = Annotated[tuple[float, float], AfterValidator(_ordered)]
-_Factor = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_ordered)]
+def _range_of(number: Any) -> Any:
+    """The type of a range of such numbers, for which one number may stand."""
+    widen = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
+    return Annotated[tuple[number, number], widen, AfterValidator(_ordered)]
 
 
-class Variations(Config):
-    """Draws are uniform. A single number x stands for -x to x. The defaults vary nothing."""
+_Range: Any = _range_of(float)
+_Size: Any = _range_of(NonNegativeFloat)
+_Factor: Any = _range_of(PositiveFloat)
+_Delay: Any = _range_of(Annotated[float, Field(ge=0, le=MAX_DELAY)])
 
-    start_joint_pos: NonNegativeFloat = 0.0
-    """rad"""
-    start_velocity: NonNegativeFloat = 0.0
-    """m/s and rad/s on each axis of the root."""
-    push_velocity: NonNegativeFloat = 0.0
-    """m/s added to the root's x and y velocity by one push."""
+
+class Ranges(Config):
+    """Each episode draws uniformly from each range. One number is a fixed value. The defaults vary nothing."""
+
+    start_joint_pos: _Size = (0.0, 0.0)
+    """rad. Each joint starts off by up to this much."""
+    start_velocity: _Size = (0.0, 0.0)
+    """m/s and rad/s. Each axis of the root's velocity starts off by up to this much."""
+    push_velocity: _Size = (0.0, 0.0)
+    """m/s. A push changes the root's x and y velocity by up to this much."""
     push_interval: PositiveFloat = 3.0
     """Mean seconds between pushes."""
     sensor_noise: dict[str, NonNegativeFloat] = {}  # noqa: RUF012
-    """By observation term, in the term's unit."""
+    """By observation term, in the term's unit. Each reading is off by up to this much, times `noise_scale`."""
+    noise_scale: _Size = (1.0, 1.0)
     friction: _Factor = (1.0, 1.0)
     """A factor on every surface's sliding friction."""
+    mass: _Factor = (1.0, 1.0)
+    """A factor on every link's mass and inertia."""
     payload: _Range = (0.0, 0.0)
     """kg added to the anchor body."""
     com_shift: NonNegativeFloat = 0.0
-    """m on each axis of the anchor body's centre of mass."""
+    """m. The anchor body's centre of mass moves by up to this much on each axis."""
     motor_strength: _Factor = (1.0, 1.0)
     """A factor on every servo's stiffness and damping."""
+    action_delay: _Delay = (0.0, 0.0)
+    """Seconds by which the servos get their targets late, rounded to physics steps."""
+
+    @property
+    def varies(self) -> bool:
+        return self._changes(*Ranges.model_fields)
+
+    @property
+    def changes_model(self) -> bool:
+        return self._changes("friction", "mass", "payload", "com_shift", "motor_strength")
+
+    def _changes(self, *fields: str) -> bool:
+        return any(getattr(self, field) != Ranges.model_fields[field].default for field in fields)
+
+
+class Variations(Ranges):
+    """The ranges of training episodes."""
+
     episode_seconds: PositiveFloat | None = None
     """An episode ends after this long. None: only with its clip or a fall."""
 
-    @property
-    def changes_physics(self) -> bool:
-        fields = ("friction", "payload", "com_shift", "motor_strength")
-        return any(getattr(self, field) != Variations.model_fields[field].default for field in fields)
+
+TRAINING_RANGES: dict[str, Any] = {
+    "start_joint_pos": 0.05,
+    "start_velocity": 0.2,
+    "push_velocity": 0.3,
+    "sensor_noise": {"base_lin_vel": 0.05, "base_ang_vel": 0.1, "joint_pos": 0.01, "joint_vel": 0.3},
+    "friction": (0.8, 1.6),
+    "payload": (-0.5, 1.0),
+    "com_shift": 0.02,
+    "motor_strength": (0.9, 1.1),
+}
 
 
-@wp.struct
-class Varier:
-    varied: wp.array[bool]  # [envs]. The others are nominal.
-    episode_keys: wp.array[int]
-    start_joint_pos: float
-    start_velocity: float
-    push_velocity: float
-    push_chance: float  # On each step.
-    friction: wp.vec2
-    payload: wp.vec2
-    com_shift: float
-    motor_strength: wp.vec2
+def _drawn_sizes(widening: float) -> dict[str, tuple[float, float]]:
+    """Sizes that differ from one episode to the next, so that success can be set against each."""
+    bounds = {name: TRAINING_RANGES[name] for name in ("start_joint_pos", "start_velocity", "push_velocity")}
+    return {name: (0.0, widening * bound) for name, bound in (bounds | {"noise_scale": 1.0}).items()}
 
 
-def make_varier(variations: Variations, control_fps: float, varied: torch.Tensor, episode_keys: torch.Tensor) -> Any:
-    numbers = {name: wp.vec2(value) if isinstance(value, tuple) else value for name, value in variations}
-    push_chance = 1 / (variations.push_interval * control_fps)
-    return pack(Varier, varied=varied, episode_keys=episode_keys, push_chance=push_chance, **numbers)
+MODES: dict[str, dict[str, Any]] = {
+    "nominal": {},
+    "base_test": TRAINING_RANGES | _drawn_sizes(1),
+    "execution": TRAINING_RANGES
+    | _drawn_sizes(2)
+    | {
+        "friction": (0.5, 2.0),
+        "mass": (0.9, 1.1),
+        "payload": (-1.0, 3.0),
+        "com_shift": 0.04,
+        "motor_strength": (0.8, 1.2),
+        "action_delay": (0.0, 0.02),
+    },
+}
 
 
-@wp.func
-def stream(varier: Varier, env: int, use: int, counter: int) -> wp.uint32:
-    return wp.rand_init(int(wp.rand_init(varier.episode_keys[env], use)), counter)
+class Mode(Ranges):
+    """The ranges of scored episodes. A string stands for a built-in mode, or for a YAML file of these keys."""
+
+    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_name_or_file(cls, value: Any, validate: Any) -> Self:
+        if isinstance(value, str) and value in MODES:
+            return validate({"name": value} | MODES[value])
+        if not isinstance(value, str | Path):
+            return validate(value)
+        file = Path(value).expanduser()
+        if file.suffix.lower() not in (".yaml", ".yml"):
+            raise ValueError(f"unknown mode {str(value)!r}; choose from {', '.join(MODES)}, or give a YAML file")
+        return cls.load(file, {"name": read_yaml(file).get("name", file.stem)})
+
+    @model_validator(mode="after")
+    def _keep_known_names_honest(self) -> Self:
+        if self.name in MODES and dict(self) != dict(Ranges(**MODES[self.name])) | {"name": self.name}:
+            raise ValueError(f"the built-in mode {self.name!r} has other ranges; give yours a name of its own")
+        return self
 
 
-@wp.kernel
-def vary_start(
-    varier: Varier,
-    selected: wp.array[bool],
-    qpos: wp.array2d[float],
-    qvel: wp.array2d[float],
-    physics: wp.array2d[float],
-) -> None:
-    env = wp.tid()
-    if not (selected[env] and varier.varied[env]):
-        return
-    rng = stream(varier, env, _START, 0)
-    for i in range(ROOT_QPOS, qpos.shape[1]):
-        qpos[env, i] = qpos[env, i] + varier.start_joint_pos * wp.randf(rng, -1.0, 1.0)
-    for i in range(ROOT_QVEL):
-        qvel[env, i] = qvel[env, i] + varier.start_velocity * wp.randf(rng, -1.0, 1.0)
-    physics[env, FRICTION] = wp.randf(rng, varier.friction[0], varier.friction[1])
-    physics[env, PAYLOAD] = wp.randf(rng, varier.payload[0], varier.payload[1])
-    physics[env, MOTOR_STRENGTH] = wp.randf(rng, varier.motor_strength[0], varier.motor_strength[1])
-    for axis in range(3):
-        physics[env, COM_SHIFT + axis] = varier.com_shift * wp.randf(rng, -1.0, 1.0)
-
-
-@wp.kernel
-def push(varier: Varier, age: wp.array[int], qvel: wp.array2d[float]) -> None:
-    env = wp.tid()
-    rng = stream(varier, env, _PUSH, age[env])
-    if varier.varied[env] and wp.randf(rng) < varier.push_chance:
-        for axis in range(2):
-            qvel[env, axis] = qvel[env, axis] + varier.push_velocity * wp.randf(rng, -1.0, 1.0)
+NOMINAL = Mode(name="nominal")

@@ -7,11 +7,12 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from motion_lib import packed
 from protomotions_eval.config import Config
+from protomotions_eval.env.variations import NOMINAL, Mode
 from protomotions_eval.evaluator.metrics import METRICS
 from protomotions_eval.evaluator.reweighting import ReweightingConfig
 from protomotions_eval.evaluator.rules import Rule
 from protomotions_eval.policies.contract import StateFunction
-from protomotions_eval.results.result import VERDICT_COLUMNS
+from protomotions_eval.results.result import CLOSING_COLUMNS, VERDICT_COLUMNS
 
 
 def _split_at_commas(value: Any) -> Any:
@@ -19,6 +20,13 @@ def _split_at_commas(value: Any) -> Any:
 
 
 _CommaSeparated = BeforeValidator(_split_at_commas)
+
+
+class Trial(Config):
+    """One pass over the clips and their repeats."""
+
+    mode: Mode = NOMINAL
+    seed: int = Field(0, ge=0, lt=2**31)
 
 
 class EvaluatorConfig(Config):
@@ -34,8 +42,10 @@ class EvaluatorConfig(Config):
     """A cap on each episode's control steps, which results report as a cap. None: whole clips."""
     stop_at_failure: bool = True
     """False plays and averages on after a failure, as ProtoMotions does."""
+    mode: Mode = NOMINAL
+    """The ranges from which each episode draws its conditions."""
     repeats: int = Field(1, gt=0)
-    """Episodes of each clip. They differ only if the policy has per-episode noise."""
+    """Episodes of each clip. They differ in their conditions, and in the policy's per-episode noise."""
     seed: int = Field(0, ge=0, lt=2**31)
     action_ema: float | None = Field(None, gt=0, le=1)
     """The newest action's weight in a moving average that replaces the policy's output. None: no smoothing."""
@@ -47,6 +57,10 @@ class EvaluatorConfig(Config):
     """A `.motionlib` file for what the robots did: each clip's first episode, up to where it ended."""
     reweighting: ReweightingConfig | None = ReweightingConfig()
     """How verdicts move the motion manager's sampling weights. None: they do not."""
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(mode=self.mode, seed=self.seed)
 
     @property
     def metric_names(self) -> list[str]:
@@ -66,7 +80,7 @@ class EvaluatorConfig(Config):
             raise ValueError(
                 f"unknown metric {unknown[0]!r}; choose from {', '.join([*METRICS, *self.custom_metrics])}"
             )
-        if taken := sorted(self.custom_metrics.keys() & {*METRICS, *VERDICT_COLUMNS}):
+        if taken := sorted(self.custom_metrics.keys() & {*METRICS, *VERDICT_COLUMNS, *CLOSING_COLUMNS}):
             raise ValueError(f"the name {taken[0]!r} is taken; give your metric another")
         if self.save_rollouts is not None and self.save_rollouts.suffix != packed.SUFFIX:
             raise ValueError(f"save_rollouts must end in {packed.SUFFIX}")

@@ -1,19 +1,27 @@
 """The work of one evaluation, on the device: a queue of jobs and a row of accumulators for each.
 
-A job is one episode to score. Job `j` is repeat `j % repeats` of clip `j // repeats`.
+A job is one episode to score. Jobs are numbered by clip, then trial, then repeat.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import warp as wp
 
 from motion_lib.errors import InputError
+from protomotions_eval.env import conditions
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.evaluator.blame import blame_of
+from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
 from protomotions_eval.evaluator.metrics import JERK_WINDOW, METRICS
 from protomotions_eval.evaluator.trail import jerk_window
 from protomotions_eval.results.result import NON_FINITE_REASON, Episodes, MetricColumn, Verdicts
-from protomotions_eval.runtime.kernels import floats, ints, pack
+from protomotions_eval.runtime.graph import shared_stream
+from protomotions_eval.runtime.kernels import bind, floats, ints, pack
+
+wp.set_module_options({"enable_backward": False})
 
 MAX_JOBS = 10_000_000
 NO_JOB = -1
@@ -28,14 +36,16 @@ QUEUED, TAKEN, ENDED, SCORED_STEPS = range(4)
 class JobArrays:
     # What to play and how to judge it.
     repeats: int
-    seed: int
     stop_at_failure: bool
+    trial_seeds: wp.array[int]  # [trials]
+    trial_ranges: wp.array[int]  # [trials], entries of `TrackingEnv.varied`.
     clip_keys: wp.array[int]  # [clips], from each clip's content.
     frame_limits: wp.array[int]  # [clips]
     first_steps: wp.array[int]  # [metrics]
     limit_rule: wp.array[int]  # [limits]
     limit_metric: wp.array[int]
     limit_value: wp.array[float]
+    limit_blame: wp.array[int]
 
     queue: wp.array[int]
     counters: wp.array[wp.int64]
@@ -43,6 +53,7 @@ class JobArrays:
     # One row per job.
     failure: wp.array2d[int]  # [jobs, rules]
     survived: wp.array2d[int]  # [jobs, rules], steps before the rule failed.
+    failure_body: wp.array[int]  # Under the primary rule, or -1.
     averaged: wp.array[int]  # Steps that entered the accumulators.
     overflow: wp.array[int]  # The simulator's overflow bits. A job that has any is void.
     sums: wp.array2d[wp.float64]  # [jobs, metrics]
@@ -50,13 +61,37 @@ class JobArrays:
     minima: wp.array2d[float]
 
 
+@wp.func
+def clip_of(table: JobArrays, job: int) -> int:
+    return job // (table.trial_seeds.shape[0] * table.repeats)
+
+
+@wp.func
+def trial_of(table: JobArrays, job: int) -> int:
+    return (job // table.repeats) % table.trial_seeds.shape[0]
+
+
+@wp.func
+def episode_key(table: JobArrays, job: int) -> int:
+    of_clip = wp.rand_init(table.trial_seeds[trial_of(table, job)], table.clip_keys[clip_of(table, job)])
+    return int(wp.rand_init(int(of_clip), job % table.repeats))
+
+
+@wp.kernel
+def _episode_keys(table: JobArrays, jobs: wp.array[int], keys: wp.array[int]) -> None:
+    i = wp.tid()
+    keys[i] = episode_key(table, jobs[i])
+
+
 class JobTable:
     """Holds a row for every job that the library could give, so its tensors can stay in a CUDA graph."""
 
-    def __init__(self, env: TrackingEnv, config: EvaluatorConfig) -> None:
-        self._config, self._motion_lib, self._device = config, env.motion_lib, env.device
+    def __init__(self, env: TrackingEnv, config: EvaluatorConfig, trials: Sequence[Trial]) -> None:
+        self._env, self._config, self._motion_lib, self._device = env, config, env.motion_lib, env.device
+        self.trials = list(trials)
+        self._shape = len(env.motion_lib), len(trials), config.repeats
         device, names = env.device, config.metric_names
-        count = len(env.motion_lib) * config.repeats
+        count = len(env.motion_lib) * len(trials) * config.repeats
         if count > MAX_JOBS:
             raise InputError(f"that is {count:,} episodes and the limit is {MAX_JOBS:,}; lower repeats")
         first_steps = np.array([METRICS[name].first_step if name in METRICS else 1 for name in names])
@@ -71,6 +106,7 @@ class JobTable:
         blank_rows = {
             "failure": (per_rule, NOT_FAILED, torch.int32),
             "survived": (per_rule, 0, torch.int32),
+            "failure_body": ((count,), -1, torch.int32),
             "averaged": ((count,), 0, torch.int32),
             "overflow": ((count,), 0, torch.int32),
             "sums": (per_metric, 0.0, torch.float64),
@@ -84,7 +120,8 @@ class JobTable:
         self.arrays = pack(
             JobArrays,
             repeats=config.repeats,
-            seed=config.seed,
+            trial_seeds=ints([trial.seed for trial in trials], device),
+            trial_ranges=ints([env.ranges_index(trial.mode) for trial in trials], device),
             stop_at_failure=config.stop_at_failure,
             clip_keys=ints([int(clip.digest[:8], 16) >> 1 for clip in env.motion_lib.clips], device),
             frame_limits=self.frame_limits,
@@ -92,20 +129,29 @@ class JobTable:
             limit_rule=ints(limit_rule, device),
             limit_metric=ints([names.index(name) for name in self._limit_metrics], device),
             limit_value=floats(limit_value, device),
+            limit_blame=ints([blame_of(name) for name in self._limit_metrics], device),
             queue=self._queue,
             counters=self.counters,
             **self._rows,
         )
 
-    def jobs_of(self, motion_ids: np.ndarray) -> np.ndarray:
+    def job(self, motion_id: Any, trial: Any, repeat: Any) -> np.ndarray:
+        """The number of each such job. The arguments are indices, and broadcast."""
+        return np.asarray(np.ravel_multi_index((motion_id, trial, repeat), self._shape))
+
+    def unravel(self, jobs: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The inverse of `job`."""
+        return np.unravel_index(jobs, self._shape)
+
+    def jobs_of(self, motion_ids: np.ndarray, trial: int = 0) -> np.ndarray:
         """Every repeat of these clips: each clip's first, in the given order, then each clip's second, and so on."""
-        return (motion_ids * self._config.repeats + np.arange(self._config.repeats)[:, None]).ravel()
+        return self.job(motion_ids, trial, np.arange(self._config.repeats)[:, None]).ravel()
 
     def longest_first(self, jobs: np.ndarray) -> np.ndarray:
-        return jobs[np.argsort(-self._motion_lib.steps[jobs // self._config.repeats], kind="stable")]
+        return jobs[np.argsort(-self._motion_lib.steps[self.unravel(jobs)[0]], kind="stable")]
 
     def limits_of(self, jobs: np.ndarray) -> np.ndarray:
-        return self._limits[jobs // self._config.repeats]
+        return self._limits[self.unravel(jobs)[0]]
 
     def cap(self, max_steps: int | None) -> None:
         self.max_steps = max_steps
@@ -128,8 +174,8 @@ class JobTable:
         return {name: self.read(name, jobs) for name in self._rows}
 
     def episodes(self, jobs: np.ndarray, rows: dict[str, np.ndarray]) -> Episodes:
-        """Finished jobs and their rows, from this rank or any other, as a result."""
-        motion_ids, repeats = np.divmod(jobs, self._config.repeats)
+        """Finished jobs of one trial and their rows, from this rank or any other, as a result."""
+        motion_ids, trials, repeats = self.unravel(jobs)
         counts = np.maximum(rows["averaged"][:, None] - self._first_steps + 1, 0)
         reasons = np.array([*self._limit_metrics, NON_FINITE_REASON, ""])  # Indexed by the codes, negative ones too.
         episodes = Episodes(
@@ -149,6 +195,8 @@ class JobTable:
                 )
                 for i, name in enumerate(self._config.metric_names)
             },
+            failure_bodies=np.array([*self._env.robot.body_names, ""])[rows["failure_body"]],
+            conditions=self._conditions(jobs, self.trials[trials[0]]),
         )
         # A world that is not finite never reaches the accumulators, so this is the metric's own doing.
         for name, column in episodes.metrics.items():
@@ -157,3 +205,11 @@ class JobTable:
                     f"metric {name!r} is not finite on clip {episodes.clips[broken[0]].name}; fix its function"
                 )
         return episodes
+
+    def _conditions(self, jobs: np.ndarray, trial: Trial) -> dict[str, np.ndarray]:
+        if not trial.mode.varies:
+            return {}
+        with shared_stream(self._device):
+            keys = torch.empty(len(jobs), dtype=torch.int32, device=self._device)
+            bind(_episode_keys, len(jobs), self._device, self.arrays, ints(jobs, self._device), keys)()
+            return conditions.drawn(self._env.varier, self._env.ranges_index(trial.mode), keys)

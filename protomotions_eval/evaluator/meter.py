@@ -13,6 +13,7 @@ from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.metrics import METRICS, Subject
 from protomotions_eval.evaluator.trail import Trail
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
+from protomotions_eval.sim.simulator import MOTOR_STRENGTH
 
 wp.set_module_options({"enable_backward": False})
 
@@ -27,7 +28,7 @@ class Meter:
         self.trail = Trail(env)
         self.values = torch.zeros(env.num_envs, len(names), device=env.device)
         kinds = ints([list(METRICS).index(name) for name in names if name in METRICS], env.device)
-        subject = _subject(env, self.trail)
+        self.subject = subject = _subject(env, self.trail)
         self._measure = bind(_measure, (len(kinds), env.num_envs), env.device, kinds, env.arrays, subject, self.values)
         self.calls = [
             call_on_state(f"metric {name!r}", function, env.state, self.values[:, names.index(name)])
@@ -58,6 +59,8 @@ def _subject(env: TrackingEnv, trail: Trail) -> Any:
         anchor=robot.body_index(described.anchor),
         soles=floats(robot.soles, env.device),
         servos=floats(np.stack(servos, axis=1), env.device),
+        motor_strength=env.sim.physics[:, MOTOR_STRENGTH],
+        servo_targets=env.sim.servo_targets[-1],
         **{field: ints(robot.body_indices(names), env.device) for field, names in body_sets.items()},
     )
 

@@ -32,6 +32,19 @@ class Subject:
     feet: wp.array[int]
     soles: wp.array2d[wp.vec4]  # [feet, spheres]: centre in the foot's frame, and radius.
     servos: wp.array[wp.vec3]  # [joints]: stiffness, damping, torque limit.
+    motor_strength: wp.array[float]  # [envs]
+    servo_targets: wp.array2d[float]  # [envs, joints], on the last physics step.
+
+
+@wp.struct
+class Worst:
+    body: int
+    error: float
+
+
+@wp.func
+def _worse(worst: Worst, body: int, error: float) -> Worst:
+    return wp.where(error > worst.error, Worst(body, error), worst)  # type: ignore[call-arg]
 
 
 @wp.func
@@ -59,8 +72,39 @@ def _mean_over(values: wp.array2d[float], env: int, bodies: wp.array[int]) -> fl
 def _torque(state: StateArrays, robot: Subject, env: int, joint: int) -> float:
     """What the servo exerts at the end of the control step."""
     servo = robot.servos[joint]
-    spring = servo[0] * (state.target[env, joint] - state.qpos[env, ROOT_QPOS + joint])
-    return wp.clamp(spring - servo[1] * state.qvel[env, ROOT_QVEL + joint], -servo[2], servo[2])
+    spring = servo[0] * (robot.servo_targets[env, joint] - state.qpos[env, ROOT_QPOS + joint])
+    torque = robot.motor_strength[env] * (spring - servo[1] * state.qvel[env, ROOT_QVEL + joint])
+    return wp.clamp(torque, -servo[2], servo[2])
+
+
+@wp.func
+def farthest_body(state: StateArrays, robot: Subject, env: int) -> Worst:
+    worst = Worst()
+    for body in range(robot.bodies.shape[0]):
+        worst = _worse(worst, body, wp.length(_error(state, env, body)))
+    return worst
+
+
+@wp.func
+def most_displaced_body(state: StateArrays, robot: Subject, env: int) -> Worst:
+    """With each side seen from its own anchor's position and heading."""
+    anchor, ref_anchor = state.body_pose[env, robot.anchor], state.ref_body_pose[env, robot.anchor]
+    facing, ref_facing = heading(anchor), heading(ref_anchor)
+    worst = Worst()
+    for body in range(robot.bodies.shape[0]):
+        pos = wp.quat_rotate_inv(facing, position(state.body_pose[env, body]) - position(anchor))
+        ref_pos = wp.quat_rotate_inv(ref_facing, position(state.ref_body_pose[env, body]) - position(ref_anchor))
+        worst = _worse(worst, body, wp.length(pos - ref_pos))
+    return worst
+
+
+@wp.func
+def worst_end_effector(state: StateArrays, robot: Subject, env: int) -> Worst:
+    """By its height."""
+    worst = Worst()
+    for i in range(robot.end_effectors.shape[0]):
+        worst = _worse(worst, robot.end_effectors[i], wp.abs(_error(state, env, robot.end_effectors[i])[2]))
+    return worst
 
 
 @wp.func
@@ -108,10 +152,7 @@ def gr_error(state: StateArrays, robot: Subject, env: int) -> float:
 @wp.func
 def max_joint_error(state: StateArrays, robot: Subject, env: int) -> float:
     """Despite ProtoMotions' name for it, the largest distance of a body."""
-    worst = float(0.0)
-    for body in range(robot.bodies.shape[0]):
-        worst = wp.max(worst, wp.length(_error(state, env, body)))
-    return worst
+    return farthest_body(state, robot, env).error
 
 
 @wp.func
@@ -131,15 +172,7 @@ def anchor_ori(state: StateArrays, robot: Subject, env: int) -> float:
 
 @wp.func
 def relative_body_pos(state: StateArrays, robot: Subject, env: int) -> float:
-    """The largest distance of a body, with each side seen from its own anchor's position and heading."""
-    anchor, ref_anchor = state.body_pose[env, robot.anchor], state.ref_body_pose[env, robot.anchor]
-    facing, ref_facing = heading(anchor), heading(ref_anchor)
-    worst = float(0.0)
-    for body in range(robot.bodies.shape[0]):
-        pos = wp.quat_rotate_inv(facing, position(state.body_pose[env, body]) - position(anchor))
-        ref_pos = wp.quat_rotate_inv(ref_facing, position(state.ref_body_pose[env, body]) - position(ref_anchor))
-        worst = wp.max(worst, wp.length(pos - ref_pos))
-    return worst
+    return most_displaced_body(state, robot, env).error
 
 
 @wp.func
@@ -154,10 +187,7 @@ def root_rot_error(state: StateArrays, robot: Subject, env: int) -> float:
 
 @wp.func
 def end_effector_height_error(state: StateArrays, robot: Subject, env: int) -> float:
-    worst = float(0.0)
-    for i in range(robot.end_effectors.shape[0]):
-        worst = wp.max(worst, wp.abs(_error(state, env, robot.end_effectors[i])[2]))
-    return worst
+    return worst_end_effector(state, robot, env).error
 
 
 @wp.func

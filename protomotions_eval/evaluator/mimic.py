@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from motion_lib.library import MotionLib
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.evaluator import ranks
 from protomotions_eval.evaluator.base import Agent, BaseEvaluator
-from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
 from protomotions_eval.evaluator.jobs import JobTable
 from protomotions_eval.evaluator.provenance import provenance
 from protomotions_eval.evaluator.recording import Recording
@@ -33,14 +33,17 @@ class MimicEvaluator(BaseEvaluator):
     """Scores each distinct clip of the agent's library on the agent's own env, and leaves no trace in it.
 
     Attributes:
+        table: The jobs: every repeat of every clip in each of `trials`, by default the config's own.
         on_progress: Called between steps with a `Progress`.
         reweighter: The state behind the sampling weights, for checkpoints. None if reweighting is off.
     """
 
-    def __init__(self, agent: Agent, fabric: "Fabric | None", config: EvaluatorConfig) -> None:
+    def __init__(
+        self, agent: Agent, fabric: "Fabric | None", config: EvaluatorConfig, trials: Sequence[Trial] = ()
+    ) -> None:
         super().__init__(agent, fabric, config)
         self.on_progress: Callable[[Progress], None] = lambda progress: None
-        self._table = JobTable(self.env, config)
+        self.table = JobTable(self.env, config, trials or [config.trial])
         self._built: tuple[list[int], Scheduler] | None = None
         self._undo = ExitStack()
         self._jobs = np.empty(0, int)
@@ -63,6 +66,16 @@ class MimicEvaluator(BaseEvaluator):
     def episode_context(self) -> MimicEpisodeContext:
         """The live table of the batch that is running."""
         return self._scheduler().current.episode
+
+    def evaluate_jobs(self, jobs: np.ndarray) -> dict[int, Result]:
+        """Like `evaluate`, for these jobs of the table. They share one batch, and each trial gets a result."""
+        try:
+            self.initialize_eval()
+            self._jobs, self._env_ids = self._share_of(jobs)
+            self.run_evaluation()
+            return self._results()
+        finally:
+            self.cleanup_after_evaluation()
 
     def initialize_eval(self) -> None:
         """Saves the env with its clip assignment, the policy's rollout context, buffers and train/eval flags, and
@@ -111,27 +124,20 @@ class MimicEvaluator(BaseEvaluator):
 
         with shared_stream(self.env.device), fixed_arithmetic(self.env.device):
             scheduler = self._scheduler()
-            self._table.cap(max_steps)
+            self.table.cap(max_steps)
             scheduler.drain(self._jobs, env_ids, report)
         effort = Effort(
             time.perf_counter() - started, scheduler.scored_steps, scheduler.simulated_steps, scheduler.redone
         )
         if recording is not None:
             recording.save()
-        self._share = ranks.Share(self._jobs, self._table.rows(self._jobs), effort, scheduler.repeatable)
+        self._share = ranks.Share(self._jobs, self.table.rows(self._jobs), effort, scheduler.repeatable)
 
     def process_eval_results(self) -> Result:
         """Gathers all ranks' episodes and, as the last thing, updates the sampling weights."""
-        if self._share is None or not self._awaited:
-            raise RuntimeError("nothing was scored since the last result; call run_evaluation first")
-        config = self.config.model_copy(update={"max_steps": self._table.max_steps})
-        origin = provenance(self.env, self.agent.policy, config, self._world_size)
-        self._awaited = False
-        whole = ranks.merged(ranks.exchange(self.fabric, self._share))
-        episodes = self._table.episodes(whole.jobs, whole.rows)
-        result = Result(episodes, whole.effort, origin | {"repeatable": whole.repeatable})
+        result = self._results()[0]
         if self.reweighter is not None:
-            self.reweighter.update(episodes)
+            self.reweighter.update(result.episodes)
         return result
 
     def cleanup_after_evaluation(self) -> None:
@@ -143,27 +149,45 @@ class MimicEvaluator(BaseEvaluator):
             if awaited:  # This rank gave no result, and the others must not wait for one.
                 ranks.exchange(self.fabric, None)
 
+    def _results(self) -> dict[int, Result]:
+        if self._share is None or not self._awaited:
+            raise RuntimeError("nothing was scored since the last result; call run_evaluation first")
+        self._awaited = False
+        whole = ranks.merged(ranks.exchange(self.fabric, self._share))
+        trials, results = self.table.unravel(whole.jobs)[1], {}
+        for trial in np.unique(trials).tolist():
+            own = trials == trial
+            episodes = self.table.episodes(whole.jobs[own], {name: rows[own] for name, rows in whole.rows.items()})
+            config = self.config.model_copy(
+                update={"max_steps": self.table.max_steps, **dict(self.table.trials[trial])}
+            )
+            origin = provenance(self.env, self.agent.policy, config, self._world_size)
+            results[trial] = Result(episodes, whole.effort, origin | {"repeatable": whole.repeatable})
+        return results
+
+    def _share_of(self, jobs: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:
+        return self.table.longest_first(jobs)[self._rank :: self._world_size], torch.arange(self.env.num_envs)
+
     def _plan(self) -> tuple[np.ndarray, torch.Tensor]:
         """This rank's jobs in the order of play, and the envs in which the first of them start."""
         pinned = self.motion_manager.pinned_ids.cpu().numpy()
         if (pinned < 0).all():
-            jobs = self._table.longest_first(self._table.jobs_of(np.arange(len(self.motion_lib))))
-            return jobs[self._rank :: self._world_size], torch.arange(self.env.num_envs)
+            return self._share_of(self.table.jobs_of(np.arange(len(self.motion_lib))))
         motion_ids, first_envs = np.unique(pinned, return_index=True)
-        return self._table.jobs_of(motion_ids[motion_ids >= 0]), torch.as_tensor(first_envs[motion_ids >= 0])
+        return self.table.jobs_of(motion_ids[motion_ids >= 0]), torch.as_tensor(first_envs[motion_ids >= 0])
 
     def _start_recording(self) -> Recording | None:
         path = self.config.save_rollouts
         if path is None:
             return None
         own = path if self._world_size == 1 else path.with_suffix(f".rank{self._rank}{path.suffix}")
-        return Recording(self.env, self.config.repeats, own)
+        return Recording(self.env, len(self.table.trials) * self.config.repeats, own)
 
     def _scheduler(self) -> Scheduler:
         """Built once, and again only if a policy tensor has moved: a recorded graph would still read the old one."""
         policy = self.agent.policy
         addresses = [id(policy), *(tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers()))]
         if self._built is None or self._built[0] != addresses:
-            rollout = Rollout(self.env, policy, self.agent.policy_context, self._table, self.config)
-            self._built = addresses, Scheduler(rollout, self._table, self.config.shrink)
+            rollout = Rollout(self.env, policy, self.agent.policy_context, self.table, self.config)
+            self._built = addresses, Scheduler(rollout, self.table, self.config.shrink)
         return self._built[1]

@@ -32,16 +32,16 @@ class Tape:
 class Recording:
     """Each clip's first episode, in a scratch file that is laid out like the library."""
 
-    def __init__(self, env: TrackingEnv, repeats: int, path: Path) -> None:
+    def __init__(self, env: TrackingEnv, jobs_per_clip: int, path: Path) -> None:
         prepare_folder(path.parent)
-        self._env, self._repeats, self._path = env, repeats, path
+        self._env, self._jobs_per_clip, self._path = env, jobs_per_clip, path
         self._frames = np.zeros(len(env.motion_lib), int)
         with tempfile.TemporaryFile(dir=path.parent) as scratch:  # The map outlives the handle.
             self._qpos = np.memmap(scratch, np.float32, "w+", shape=env.motion_lib.qpos.shape)
 
     def take(self, tape: Tape) -> None:
-        kept = (tape.jobs >= 0) & (tape.jobs % self._repeats == 0)
-        clips, frames = (tape.jobs[kept] // self._repeats).cpu().numpy(), tape.frames[kept].cpu().numpy()
+        kept = (tape.jobs >= 0) & (tape.jobs % self._jobs_per_clip == 0)
+        clips, frames = (tape.jobs[kept] // self._jobs_per_clip).cpu().numpy(), tape.frames[kept].cpu().numpy()
         self._qpos[self._env.motion_lib.starts[clips] + frames] = tape.qpos[kept].cpu().numpy()
         np.maximum.at(self._frames, clips, frames + 1)
 

@@ -2,6 +2,8 @@
 
 import warp as wp
 
+from protomotions_eval.env.state import StateArrays
+from protomotions_eval.evaluator.blame import blamed_body
 from protomotions_eval.evaluator.jobs import (
     ENDED,
     FAILED_NON_FINITE,
@@ -11,7 +13,11 @@ from protomotions_eval.evaluator.jobs import (
     SCORED_STEPS,
     TAKEN,
     JobArrays,
+    clip_of,
+    episode_key,
+    trial_of,
 )
+from protomotions_eval.evaluator.metrics import Subject
 from protomotions_eval.sim.simulator import OVERFLOW
 
 wp.set_module_options({"enable_backward": False})
@@ -28,7 +34,7 @@ class Slots:
     age: wp.array[int]
     faults: wp.array[int]
     done: wp.array[bool]
-    varied: wp.array[bool]
+    varied: wp.array[int]
     motion_ids: wp.array[int]
     frames: wp.array[int]
     episode_keys: wp.array[int]
@@ -64,7 +70,7 @@ def _accumulate(table: JobArrays, job: int, step: int, values: wp.array[float], 
 
 
 @wp.kernel
-def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]) -> None:
+def judge(table: JobArrays, slots: Slots, values: wp.array2d[float], state: StateArrays, robot: Subject) -> None:
     """Scores the step just taken and marks the envs that start anew. One that ends a job takes the next."""
     env = wp.tid()
     job = slots.jobs[env]
@@ -83,6 +89,8 @@ def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]) -> None:
                 table.failure[job, rule] = FAILED_NON_FINITE
     else:
         holding = _apply_rules(table, job, step, values[env])
+        if table.failure[job, 0] != NOT_FAILED and table.failure_body[job] < 0:
+            table.failure_body[job] = blamed_body(table.limit_blame[table.failure[job, 0]], state, robot, env)
         _accumulate(table, job, step, values[env], table.failure[job, 0] == NOT_FAILED or not table.stop_at_failure)
         ended = ended or (table.stop_at_failure and not holding)
 
@@ -98,19 +106,18 @@ def judge(table: JobArrays, slots: Slots, values: wp.array2d[float]) -> None:
 
 
 @wp.kernel
-def cue(table: JobArrays, slots: Slots, vary_background: bool) -> None:
-    """Points each restarting env that has a job at its clip's first frame, with no variations."""
+def cue(table: JobArrays, slots: Slots, background_ranges: int) -> None:
+    """Points each restarting env that has a job at its clip's first frame, and gives each its ranges."""
     env = wp.tid()
     job = slots.jobs[env]
     if not slots.restarting[env]:
         return
     slots.frame_limits[env] = 0
-    slots.varied[env] = vary_background and job == NO_JOB
+    slots.varied[env] = background_ranges
     if job != NO_JOB:
-        clip = job // table.repeats
+        clip = clip_of(table, job)
         slots.motion_ids[env] = clip
         slots.frames[env] = 0
         slots.frame_limits[env] = table.frame_limits[clip]
-        slots.episode_keys[env] = int(
-            wp.rand_init(int(wp.rand_init(table.seed, table.clip_keys[clip])), job % table.repeats)
-        )
+        slots.episode_keys[env] = episode_key(table, job)
+        slots.varied[env] = table.trial_ranges[trial_of(table, job)]

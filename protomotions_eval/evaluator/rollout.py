@@ -7,7 +7,6 @@ import torch
 
 from motion_lib.errors import InputError
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.env.variations import Variations
 from protomotions_eval.evaluator import referee
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.jobs import NO_JOB, JobTable
@@ -63,8 +62,9 @@ class Rollout(Stateful):
             varied=env.varied,
             **manager.live_state(),
         )
-        self._judge = bind(referee.judge, env.num_envs, env.device, table.arrays, slots, self._meter.values)
-        self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots, env.variations != Variations())
+        measured = self._meter.values, env.arrays, self._meter.subject
+        self._judge = bind(referee.judge, env.num_envs, env.device, table.arrays, slots, *measured)
+        self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots, env.ranges_index(env.variations))
         self.tape = Tape(env, self.jobs, STEPS_PER_LOOK[env.device.type]) if config.save_rollouts else None
         self.step = CapturedStep(self._step, env.device)
 

@@ -18,7 +18,7 @@ from protomotions_eval.policies.policy import Policy
 from protomotions_eval.runtime.state import State, section
 
 SUFFIX = ".safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED_TRACKER = Path(__file__).with_name("tracker" + SUFFIX)
 _HEADER_KEY = "protomotions-eval/checkpoint"
 
@@ -46,7 +46,7 @@ class Checkpoint:
                 settings = json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}"))
                 if "format_version" not in settings:
                     raise InputError("it is not a checkpoint of ours; give one that `train` wrote")
-                if settings["format_version"] != FORMAT_VERSION:
+                if settings["format_version"] not in range(1, FORMAT_VERSION + 1):
                     raise InputError(f"its format is version {settings['format_version']}; upgrade protomotions-eval")
                 return cls(Header.load(overrides=settings), {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         except (safetensors.SafetensorError, json.JSONDecodeError) as error:

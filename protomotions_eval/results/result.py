@@ -12,6 +12,8 @@ from protomotions_eval.results.statistics import wilson_interval
 FORMAT_VERSION = 1
 NON_FINITE_REASON = "non_finite"
 VERDICT_COLUMNS = ("clip", "repeat", "success", "failure", "steps", "steps_total", "capped", "progress", "defects")
+CLOSING_COLUMNS = ("clip_sha256", "failure_body")
+CONDITION_PREFIX = "condition/"
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Episodes:
     verdicts: dict[str, Verdicts]
     """By rule, the primary one first."""
     metrics: dict[str, MetricColumn]
+    failure_bodies: np.ndarray
+    """The body at which the primary rule failed, or the empty string."""
+    conditions: dict[str, np.ndarray]
+    """What each episode drew, by factor. Empty in a mode that varies nothing."""
 
     @property
     def primary(self) -> Verdicts:
@@ -91,7 +97,9 @@ class Episodes:
         columns |= {name: metric.means for name, metric in self.metrics.items()}
         for rule, verdicts in list(self.verdicts.items())[1:]:
             columns |= {f"{field}/{rule}": getattr(verdicts, field) for field in ("success", "failure", "steps")}
-        return columns | {"clip_sha256": np.array([clip.digest for clip in self.clips])}
+        closing = (np.array([clip.digest for clip in self.clips]), self.failure_bodies)
+        columns |= dict(zip(CLOSING_COLUMNS, closing, strict=True))
+        return columns | {CONDITION_PREFIX + factor: drawn for factor, drawn in self.conditions.items()}
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,7 @@ class Result:
         return {
             "format_version": FORMAT_VERSION,
             "rule": rule,
+            "mode": self.provenance["evaluator"]["mode"]["name"],
             **rules[rule],
             "num_evaluated": self.num_evaluated,
             "num_clips": num_clips,

@@ -52,6 +52,8 @@ def print_result(result: Result) -> None:
         metrics.add_row(name, "-" if metric["mean"] is None else f"{metric['mean']:.4g}", metric["unit"])
     out.print(rules, "", metrics, "", sep="\n")
 
+    if summary["mode"] != "nominal":
+        out.print(f"Mode: {summary['mode']}")
     if summary["failures"]:
         out.print("Failures: " + ", ".join(f"{reason} {count:,}" for reason, count in summary["failures"].items()))
     if summary["num_capped"]:

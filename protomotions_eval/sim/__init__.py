@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from motion_lib.errors import InputError
 from protomotions_eval.config import Config
 from protomotions_eval.runtime.kernels import open_device
-from protomotions_eval.sim.simulator import Room, Simulator
+from protomotions_eval.sim.simulator import Room, Simulator, Variability
 
 MAX_ENVS = 262_144
 
@@ -35,12 +35,16 @@ class SimConfig(Config):
 
 
 def make_simulator(
-    model: mujoco.MjModel, substeps: int, config: SimConfig, max_envs: int = MAX_ENVS, payload_body: int | None = None
+    model: mujoco.MjModel,
+    substeps: int,
+    config: SimConfig,
+    max_envs: int = MAX_ENVS,
+    variability: Variability = Variability(),  # noqa: B008
 ) -> Simulator:
     device = choose_device(config)
     engine = pkgutil.resolve_name(_ENGINES[config.sim or ("warp" if device.type == "cuda" else "mujoco")])
     return engine(
-        model, substeps, min(batch_size(config), max_envs), device, config.room, _threads(config), payload_body
+        model, substeps, min(batch_size(config), max_envs), device, config.room, _threads(config), variability
     )
 
 

@@ -4,9 +4,22 @@ import copy
 
 import mujoco
 import numpy as np
+import torch
 from mujoco import rollout
 
-from protomotions_eval.sim.simulator import COM_SHIFT, FRICTION, MOTOR_STRENGTH, NON_FINITE, PAYLOAD, Room, Simulator
+from protomotions_eval.sim.simulator import (
+    COM_X,
+    COM_Z,
+    FRICTION,
+    MASS,
+    MOTOR_STRENGTH,
+    NON_FINITE,
+    PAYLOAD,
+    Room,
+    Simulator,
+)
+
+_CONTROLS = int(mujoco.mjtState.mjSTATE_CTRL | mujoco.mjtState.mjSTATE_MOCAP_POS | mujoco.mjtState.mjSTATE_MOCAP_QUAT)
 
 
 class MujocoSimulator(Simulator):
@@ -29,7 +42,7 @@ class MujocoSimulator(Simulator):
         self._qvel_columns = slice(1 + self.model.nq, 1 + self.model.nq + self.model.nv)
         self._start = np.zeros((num_envs, width))
         self._states = np.empty((num_envs, self.substeps, width))
-        self._controls = np.empty((num_envs, self.substeps, self.model.nu))
+        self._controls = np.empty((num_envs, self.substeps, mujoco.mj_stateSize(self.model, _CONTROLS)))
         self._models = [self.model] * num_envs
         self._applied_physics = self.physics.numpy().copy()
 
@@ -43,9 +56,11 @@ class MujocoSimulator(Simulator):
             model.geom_friction[:, 0] = nominal.geom_friction[:, 0] * changes[FRICTION]
             model.actuator_gainprm[:] = nominal.actuator_gainprm * changes[MOTOR_STRENGTH]
             model.actuator_biasprm[:] = nominal.actuator_biasprm * changes[MOTOR_STRENGTH]
-            model.body_mass[body] = nominal.body_mass[body] + changes[PAYLOAD]
-            model.body_subtreemass[carriers] = nominal.body_subtreemass[carriers] + changes[PAYLOAD]
-            model.body_ipos[body] = nominal.body_ipos[body] + changes[COM_SHIFT:]
+            for field in ("body_mass", "body_subtreemass", "body_inertia"):
+                getattr(model, field)[:] = getattr(nominal, field) * changes[MASS]
+            model.body_mass[body] += changes[PAYLOAD]
+            model.body_subtreemass[carriers] += changes[PAYLOAD]
+            model.body_ipos[body] = nominal.body_ipos[body] + changes[COM_X : COM_Z + 1]
         self._applied_physics[:] = physics
 
     def advance(self) -> None:
@@ -54,12 +69,15 @@ class MujocoSimulator(Simulator):
         qpos, qvel, warmstart = self.qpos.numpy(), self.qvel.numpy(), self.warmstart.numpy()
         self._start[:, self._qpos_columns] = qpos
         self._start[:, self._qvel_columns] = qvel
-        self._controls[:] = self.targets.numpy()[:, None]
+        self._controls[..., : self.model.nu] = self.servo_targets.numpy().swapaxes(0, 1)
+        props = torch.cat([self.prop_pos.flatten(1), self.prop_quat.flatten(1)], dim=1)
+        self._controls[..., self.model.nu :] = props.numpy()[:, None]
         self._pool.rollout(
             self._models,
             self._scratch,
             self._start,
             self._controls,
+            control_spec=_CONTROLS,
             nstep=self.substeps,
             initial_warmstart=warmstart.astype(np.float64),
             state=self._states,

@@ -3,16 +3,18 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import mujoco
 import torch
 import warp as wp
 from pydantic import Field
 
+from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.config import Config
 from protomotions_eval.runtime.kernels import bind, floats
 from protomotions_eval.runtime.state import State, Stateful
+from protomotions_eval.sim.delay import DelayLine
 
 wp.set_module_options({"enable_backward": False})
 
@@ -25,9 +27,18 @@ CONTACT_OVERFLOW = 4
 """The pool of contacts that all worlds share was full, so any of them may have lost some."""
 OVERFLOW = CONSTRAINT_OVERFLOW | CONTACT_OVERFLOW
 
-# The columns of `Simulator.physics`: two factors, kg, and three of metres.
-FRICTION, MOTOR_STRENGTH, PAYLOAD, COM_SHIFT = range(4)
-NOMINAL_PHYSICS = (1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
+PHYSICS = {
+    "friction": 1.0,
+    "motor_strength": 1.0,
+    "payload": 0.0,
+    "com_x": 0.0,
+    "com_y": 0.0,
+    "com_z": 0.0,
+    "mass": 1.0,
+    "action_delay": 0.0,
+}
+"""The columns of `Simulator.physics`, with their nominal values. `Ranges` has the meanings and units."""
+FRICTION, MOTOR_STRENGTH, PAYLOAD, COM_X, COM_Y, COM_Z, MASS, DELAY = range(len(PHYSICS))
 
 _MAX_INPUT = 1e10  # MuJoCo's mjMAXVAL.
 _MAX_STATE = 1e6  # From about 1e7 rad/s MuJoCo Warp's solver stands still, and such a world would never reach NaN.
@@ -40,6 +51,15 @@ class Room(Config):
     """Constraint rows of each env."""
 
 
+class Variability(NamedTuple):
+    """How worlds may differ. Each way costs time, so the columns of `physics` count only where this allows them."""
+
+    payload_body: int | None = None
+    """The model's body that takes the payload. None: all worlds share the model as it is."""
+    max_delay: float = 0.0
+    """Seconds."""
+
+
 class Simulator(Stateful):
     """`num_envs` independent worlds, each one robot on a floor. Tensors are float32, in MuJoCo's layout.
 
@@ -47,8 +67,10 @@ class Simulator(Stateful):
         qpos: [envs, 7 + joints], root position, root quaternion (wxyz) and joint angles.
         qvel: [envs, 6 + joints], root linear (world frame) and angular (root frame) velocity, and joint speeds.
         targets: [envs, joints], the servos' target angles.
+        servo_targets: [substeps, envs, joints], what the engine reads: `targets`, after each world's delay.
         warmstart: [envs, 6 + joints], the solver's first guess: all that a world remembers of its contacts.
-        physics: [envs, 6], each world's changes to the model. They count only if there is a `payload_body`.
+        physics: [envs, len(PHYSICS)], each world's changes to the model.
+        prop_pos, prop_quat: [envs, props, 3 and 4], the poses of the model's mocap bodies, which only we move.
         faults: int32 [envs], bits that stay set until the env is reset.
     """
 
@@ -64,11 +86,10 @@ class Simulator(Stateful):
         device: torch.device,
         room: Room,
         threads: int,
-        payload_body: int | None,
+        variability: Variability,
     ) -> None:
-        """`payload_body` is the model's body that `physics` loads. None: all worlds share the model as it is."""
         self.model = model
-        self.payload_body = payload_body
+        self.payload_body, self.max_delay = variability
         self.substeps = substeps
         self.device = device
         self.threads = threads
@@ -84,6 +105,8 @@ class Simulator(Stateful):
     def step(self) -> None:
         """One control step. A world that is not finite is flagged and stood up, so that it cannot spoil others."""
         self._quarantine()
+        if self._delay is not None:
+            self._delay.advance()
         self.advance()
         self._quarantine()
 
@@ -95,13 +118,18 @@ class Simulator(Stateful):
         self.warmstart.masked_fill_(rows, 0)
         self.faults.masked_fill_(mask, 0)
         torch.where(rows, self._nominal_physics, self.physics, out=self.physics)
+        if self._delay is not None:
+            torch.where(rows[:, None], qpos[:, None, ROOT_QPOS:], self._delay.past, out=self._delay.past)
 
     def flush_contact_cache(self) -> None:
         """Forgets every world's contacts, so that the next step depends on pose, velocity and targets alone."""
         self.warmstart.zero_()
 
     def live_state(self) -> State:
-        return {name: getattr(self, name) for name in ("qpos", "qvel", "targets", "warmstart", "physics", "faults")}
+        state = {name: getattr(self, name) for name in ("qpos", "qvel", "targets", "warmstart", "physics", "faults")}
+        if self.model.nmocap:
+            state |= {"prop_pos": self.prop_pos, "prop_quat": self.prop_quat}
+        return state if self._delay is None else state | {"past_targets": self._delay.past}
 
     @abstractmethod
     def advance(self) -> None:
@@ -125,9 +153,17 @@ class Simulator(Stateful):
         self.qvel = rest_qpos.new_zeros(num_envs, self.model.nv)
         self.targets = rest_qpos.new_zeros(num_envs, self.model.nu)
         self.warmstart = torch.zeros_like(self.qvel)
-        self._nominal_physics = floats(NOMINAL_PHYSICS, self.device)
+        props = self.model.body_mocapid >= 0
+        self.prop_pos = floats(self.model.body_pos[props], self.device).repeat(num_envs, 1, 1)
+        self.prop_quat = floats(self.model.body_quat[props], self.device).repeat(num_envs, 1, 1)
+        self._nominal_physics = floats(list(PHYSICS.values()), self.device)
         self.physics = self._nominal_physics.repeat(num_envs, 1)
         self.faults = torch.zeros(num_envs, dtype=torch.int32, device=self.device)
+        self._delay, self.servo_targets = None, self.targets.expand(self.substeps, -1, -1)
+        if self.max_delay:
+            timing = self.max_delay, self.model.opt.timestep, self.substeps
+            self._delay = DelayLine(self.targets, self.physics[:, DELAY], *timing)
+            self.servo_targets = self._delay.output
         self._quarantine: Callable[[], None] = bind(
             _quarantine,
             num_envs,

@@ -6,14 +6,18 @@ from functools import partial
 
 import mujoco
 import mujoco_warp as mjw
+import numpy as np
 import warp as wp
 
 from protomotions_eval.runtime.kernels import bind, ints, pack
 from protomotions_eval.sim.simulator import (
-    COM_SHIFT,
+    COM_X,
+    COM_Y,
+    COM_Z,
     CONSTRAINT_OVERFLOW,
     CONTACT_OVERFLOW,
     FRICTION,
+    MASS,
     MOTOR_STRENGTH,
     NON_FINITE,
     PAYLOAD,
@@ -24,7 +28,7 @@ from protomotions_eval.sim.simulator import (
 wp.set_module_options({"enable_backward": False})
 
 _ActuatorParameters = wp.types.vector(mujoco.mjNGAIN, wp.float32)
-_BLEW_UP = int(mjw.OverflowType.BADQACC)
+_BLEW_UP = int(getattr(mjw.OverflowType, "BADQACC", 0))  # In 3.x, only the state itself shows it.
 _LOST_ROWS = int(mjw.OverflowType.NEFC | mjw.OverflowType.NJMAX_NNZ)
 _LOST_CONTACTS = int(mjw.OverflowType.BROADPHASE | mjw.OverflowType.NARROWPHASE | mjw.OverflowType.CCD)
 
@@ -37,6 +41,7 @@ _TWO_LANES_FROM = 4096
 
 class WarpSimulator(Simulator):
     name = "warp"
+    repeatable = hasattr(mjw, "DeterminismType")  # The releases that mjlab and Isaac Lab pin cannot sort contacts.
 
     def _load_model(self) -> None:
         self._warp_device = wp.device_from_torch(self.device)
@@ -47,9 +52,10 @@ class WarpSimulator(Simulator):
             self._warp_model = mjw.put_model(model)
         self._host_model = model
         options = self._warp_model.opt
-        # Sorted contacts and constraints are enough: no other sum in this model depends on thread timing.
-        options.deterministic = mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
-        options.run_qacc_smooth = False  # The solver starts from the warm start and never reads it.
+        if self.repeatable:
+            # Sorted contacts and constraints are enough: no other sum in this model depends on thread timing.
+            options.deterministic = mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
+            options.run_qacc_smooth = False  # The solver starts from the warm start and never reads it.
         options.warn_overflow = False  # Reported through `faults`.
 
     def _allocate(self, num_envs: int, room: Room) -> None:
@@ -67,8 +73,10 @@ class WarpSimulator(Simulator):
             data = mjw.make_data(self._host_model, nworld=count, naconmax=pool, njmax=self.room.constraints)
         data.qpos = wp.from_torch(self.qpos[worlds])
         data.qvel = wp.from_torch(self.qvel[worlds])
-        data.ctrl = wp.from_torch(self.targets[worlds])
         data.qacc_warmstart = wp.from_torch(self.warmstart[worlds])
+        if self.model.nmocap:
+            data.mocap_pos = wp.from_torch(self.prop_pos[worlds], wp.vec3)
+            data.mocap_quat = wp.from_torch(self.prop_quat[worlds], wp.quat)
 
         model, work = copy.copy(self._warp_model), []
         if self.payload_body is not None:
@@ -76,9 +84,14 @@ class WarpSimulator(Simulator):
                 field = getattr(model, name)
                 setattr(model, name, wp.array(field.numpy().repeat(count, axis=0), field.dtype, device=field.device))
             nominal, varied = (pack(_VariedFields, **vars(source)) for source in (self._warp_model, model))
-            carriers = ints(self._carriers(), self.device)
-            work.append(bind(_vary_model, count, self.device, self.physics[worlds], carriers, nominal, varied))
-        work += [partial(mjw.step, model, data)] * self.substeps
+            carries = ints(np.isin(np.arange(self.model.nbody), self._carriers()), self.device)
+            rows = (count, max(self.model.ngeom, self.model.nu, self.model.nbody))
+            changes = (self.physics[worlds], self.payload_body, carries)
+            work.append(bind(_vary_model, rows, self.device, *changes, nominal, varied))
+        for targets in self.servo_targets:
+            substep = copy.copy(data)
+            substep.ctrl = wp.from_torch(targets[worlds])
+            work.append(partial(mjw.step, model, substep))
         return [*work, bind(_report_faults, count, self.device, data.overflow, self.faults[worlds])]
 
     def advance(self) -> None:
@@ -101,27 +114,30 @@ class _VariedFields:
     actuator_biasprm: wp.array2d[_ActuatorParameters]
     body_mass: wp.array2d[float]
     body_subtreemass: wp.array2d[float]
+    body_inertia: wp.array2d[wp.vec3]
     body_ipos: wp.array2d[wp.vec3]
 
 
 @wp.kernel
 def _vary_model(
-    physics: wp.array2d[float], carriers: wp.array[int], nominal: _VariedFields, varied: _VariedFields
+    physics: wp.array2d[float], payload_body: int, carries: wp.array[int], nominal: _VariedFields, varied: _VariedFields
 ) -> None:
-    world = wp.tid()
+    """`carries` [bodies] is 1 for the payload's body and its ancestors. `i` is a geom, a servo and a body in turn."""
+    world, i = wp.tid()
     changes = physics[world]
-    for geom in range(nominal.geom_friction.shape[1]):
-        friction = nominal.geom_friction[0, geom]
-        varied.geom_friction[world, geom] = wp.vec3(friction[0] * changes[FRICTION], friction[1], friction[2])
-    for servo in range(nominal.actuator_gainprm.shape[1]):
-        varied.actuator_gainprm[world, servo] = nominal.actuator_gainprm[0, servo] * changes[MOTOR_STRENGTH]
-        varied.actuator_biasprm[world, servo] = nominal.actuator_biasprm[0, servo] * changes[MOTOR_STRENGTH]
-    for i in range(carriers.shape[0]):
-        varied.body_subtreemass[world, carriers[i]] = nominal.body_subtreemass[0, carriers[i]] + changes[PAYLOAD]
-    body = carriers[0]
-    shift = wp.vec3(changes[COM_SHIFT], changes[COM_SHIFT + 1], changes[COM_SHIFT + 2])
-    varied.body_mass[world, body] = nominal.body_mass[0, body] + changes[PAYLOAD]
-    varied.body_ipos[world, body] = nominal.body_ipos[0, body] + shift
+    if i < nominal.geom_friction.shape[1]:
+        friction = nominal.geom_friction[0, i]
+        varied.geom_friction[world, i] = wp.vec3(friction[0] * changes[FRICTION], friction[1], friction[2])
+    if i < nominal.actuator_gainprm.shape[1]:
+        varied.actuator_gainprm[world, i] = nominal.actuator_gainprm[0, i] * changes[MOTOR_STRENGTH]
+        varied.actuator_biasprm[world, i] = nominal.actuator_biasprm[0, i] * changes[MOTOR_STRENGTH]
+    if i < nominal.body_mass.shape[1]:
+        carried = wp.where(carries[i] != 0, changes[PAYLOAD], 0.0)
+        varied.body_mass[world, i] = nominal.body_mass[0, i] * changes[MASS] + wp.where(i == payload_body, carried, 0.0)
+        varied.body_subtreemass[world, i] = nominal.body_subtreemass[0, i] * changes[MASS] + carried
+        varied.body_inertia[world, i] = nominal.body_inertia[0, i] * changes[MASS]
+    if i == payload_body:
+        varied.body_ipos[world, i] = nominal.body_ipos[0, i] + wp.vec3(changes[COM_X], changes[COM_Y], changes[COM_Z])
 
 
 @wp.kernel

@@ -1,0 +1,121 @@
+"""Draws each episode's conditions and applies them.
+
+Everything follows from the episode's key and age, so there is no generator and no state. One key draws the same
+quantile of each range in every mode, which pairs episodes across modes as well as across policies.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import warp as wp
+
+from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
+from protomotions_eval.env.variations import Ranges
+from protomotions_eval.runtime.kernels import bind, floats, pack
+from protomotions_eval.sim.simulator import DELAY, PHYSICS
+
+wp.set_module_options({"enable_backward": False})
+
+FACTORS = (*PHYSICS, "start_joint_pos", "start_velocity", "push_velocity", "noise_scale")
+"""What an episode draws. The first of them are the columns of `Simulator.physics`."""
+_START_JOINT_POS, _START_VELOCITY, _PUSH_VELOCITY, _NOISE_SCALE = range(len(PHYSICS), len(FACTORS))
+
+NOMINAL_RANGES = 0
+"""The row of ranges that varies nothing."""
+
+# Each use of an episode's key has its own stream. The policy's noise takes the key as it is.
+_START, _PUSH, _SENSOR, _FACTOR = range(1, 5)
+
+
+@wp.struct
+class Varier:
+    varied: wp.array[int]  # [envs], the row of the tables below that each env draws from.
+    episode_keys: wp.array[int]  # [envs]
+    bounds: wp.array2d[wp.vec2]  # [ranges, factors]
+    push_chances: wp.array[float]  # [ranges], on each step.
+    timestep: float  # Of the physics.
+
+
+def make_varier(
+    ranges: Sequence[Ranges], control_fps: float, timestep: float, varied: torch.Tensor, episode_keys: torch.Tensor
+) -> Any:
+    def bounds(row: Ranges, factor: str) -> tuple[float, float]:
+        return (-row.com_shift, row.com_shift) if factor.startswith("com_") else getattr(row, factor)
+
+    return pack(
+        Varier,
+        varied=varied,
+        episode_keys=episode_keys,
+        bounds=floats([[bounds(row, factor) for factor in FACTORS] for row in ranges], varied.device),
+        push_chances=floats([1 / (row.push_interval * control_fps) for row in ranges], varied.device),
+        timestep=timestep,
+    )
+
+
+def drawn(varier: Any, row: int, episode_keys: torch.Tensor) -> dict[str, np.ndarray]:
+    """What the episodes of these keys draw from one row of ranges: [episodes] for each factor."""
+    values = torch.empty(len(episode_keys), len(FACTORS), device=episode_keys.device)
+    bind(_draw_all, values.shape, values.device, varier, row, episode_keys, values)()
+    return dict(zip(FACTORS, values.cpu().numpy().T, strict=True))
+
+
+@wp.func
+def _stream(key: int, use: int, counter: int) -> wp.uint32:
+    return wp.rand_init(int(wp.rand_init(key, use)), counter)
+
+
+@wp.func
+def _draw(varier: Varier, row: int, key: int, factor: int) -> float:
+    rng = _stream(key, _FACTOR, factor)
+    bounds = varier.bounds[row, factor]
+    value = wp.randf(rng, bounds[0], bounds[1])
+    return wp.where(factor == DELAY, wp.round(value / varier.timestep) * varier.timestep, value)
+
+
+@wp.func
+def _condition(varier: Varier, env: int, factor: int) -> float:
+    return _draw(varier, varier.varied[env], varier.episode_keys[env], factor)
+
+
+@wp.func
+def sensor_error(varier: Varier, env: int, age: int, sensor: int, size: float) -> float:
+    rng = wp.rand_init(int(_stream(varier.episode_keys[env], _SENSOR, age)), sensor)
+    return size * _condition(varier, env, _NOISE_SCALE) * wp.randf(rng, -1.0, 1.0)
+
+
+@wp.kernel
+def _draw_all(varier: Varier, row: int, episode_keys: wp.array[int], values: wp.array2d[float]) -> None:
+    episode, factor = wp.tid()
+    values[episode, factor] = _draw(varier, row, episode_keys[episode], factor)
+
+
+@wp.kernel
+def vary_start(
+    varier: Varier,
+    selected: wp.array[bool],
+    qpos: wp.array2d[float],
+    qvel: wp.array2d[float],
+    physics: wp.array2d[float],
+) -> None:
+    env = wp.tid()
+    if not selected[env] or varier.varied[env] == NOMINAL_RANGES:
+        return
+    rng = _stream(varier.episode_keys[env], _START, 0)
+    angle, velocity = _condition(varier, env, _START_JOINT_POS), _condition(varier, env, _START_VELOCITY)
+    for i in range(ROOT_QPOS, qpos.shape[1]):
+        qpos[env, i] = qpos[env, i] + angle * wp.randf(rng, -1.0, 1.0)
+    for i in range(ROOT_QVEL):
+        qvel[env, i] = qvel[env, i] + velocity * wp.randf(rng, -1.0, 1.0)
+    for factor in range(physics.shape[1]):
+        physics[env, factor] = _condition(varier, env, factor)
+
+
+@wp.kernel
+def push(varier: Varier, age: wp.array[int], qvel: wp.array2d[float]) -> None:
+    env = wp.tid()
+    rng = _stream(varier.episode_keys[env], _PUSH, age[env])
+    if varier.varied[env] != NOMINAL_RANGES and wp.randf(rng) < varier.push_chances[varier.varied[env]]:
+        for axis in range(2):
+            qvel[env, axis] = qvel[env, axis] + _condition(varier, env, _PUSH_VELOCITY) * wp.randf(rng, -1.0, 1.0)

@@ -1,0 +1,46 @@
+"""Camera policies: they look now and then, and answer with a chunk of actions for a tracker to follow."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+STATE_SIZE = 64
+
+
+class Sight(NamedTuple):
+    """What the envs that need a new chunk see, a row each."""
+
+    slots: Sequence[int]
+    """Each row's place in the policy's memory, below `max_envs`. An episode keeps its slot."""
+    images: torch.Tensor
+    """uint8 [rows, height, width, 3], RGB from the head camera."""
+    state: torch.Tensor
+    """[rows, STATE_SIZE], in HumanoidArena's layout."""
+    instruction: str
+
+
+class ChunkPolicy(ABC):
+    """A policy that raises has made an error, which ends the run. It is never counted as a failed episode.
+
+    Attributes:
+        source: The file or URL, for the result.
+        digest: SHA-256 of what it was loaded from, or the empty string if that is unknown.
+        image_size: The height and width that it wants. None: any.
+        max_envs: The most episodes that it can follow at once. None: any number.
+        repeatable: Whether a row's chunk depends, to the bit, on nothing but that episode's sights and seed.
+    """
+
+    source: str = ""
+    digest: str = ""
+    image_size: tuple[int, int] | None = None
+    max_envs: int | None = None
+    repeatable: bool = False
+
+    def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:  # noqa: B027
+        """These slots start new episodes, with these seeds."""
+
+    @abstractmethod
+    def predict(self, sight: Sight) -> torch.Tensor:
+        """[rows, steps, 40] in the `semantic_v3` layout, or [rows, steps, 64 or 66] for a decoder. On any device."""

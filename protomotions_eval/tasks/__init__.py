@@ -1,0 +1,1 @@
+"""Camera tasks on top of a tracker."""
