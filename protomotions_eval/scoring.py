@@ -94,6 +94,8 @@ class Scorer:
         evaluator, indices = self.evaluator(policy), [self.trials.index(trial) for trial in trials]
         jobs = [evaluator.table.jobs_of(np.arange(len(self.motion_lib)), index) for index in set(indices)]
         results = evaluator.evaluate_jobs(np.concatenate(jobs))
+        for result in results.values():
+            result.provenance.update(self._places(policy))
         return [results[index] for index in indices]
 
     def evaluator(self, policy: Policy) -> MimicEvaluator:
@@ -108,6 +110,13 @@ class Scorer:
         elif self._evaluator.agent.policy is not policy:
             self._evaluator.agent = FrozenAgent(policy, self._evaluator.env)
         return self._evaluator
+
+    def _places(self, policy: Policy) -> dict[str, Any]:
+        """Where `replay` finds the inputs again, from any working directory."""
+        config, motions = self.config, None
+        if config.motions is not None:
+            motions = {"paths": list(map(_absolute, config.motions)), "settings": config.clip_settings()}
+        return {"checkpoint_path": _absolute(policy.source), "robot_path": _absolute(config.robot), "motions": motions}
 
     def _make_env(self, policy: Policy) -> TrackingEnv:
         config, modes = self.config, [trial.mode for trial in self.trials]
@@ -146,9 +155,16 @@ def open_inputs(
         check_contract(policy.contract, robot)
     control_fps = policy.contract.control_fps
     if in_memory:
+        options = options.model_copy(update={"motions": None})
         return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps, robot), options
-    can_embed = policy.source is not None and policy.source.suffix.lower() == ".onnx"
-    paths = policy.source if options.motions is None and can_embed else options.motions
+    paths = options.motions
+    if paths is None and policy.source is not None and policy.source.suffix.lower() == ".onnx":
+        paths = (policy.source,)
     if paths is None:
         raise InputError("there are no clips to score; pass motions (--motions)")
-    return policy, load_motions(paths, control_fps=control_fps, robot=robot, **options.clip_settings()), options
+    motion_lib = load_motions(paths, control_fps=control_fps, robot=robot, **options.clip_settings())
+    return policy, motion_lib, options.model_copy(update={"motions": paths})
+
+
+def _absolute(path: Path | None) -> str | None:
+    return None if path is None else str(path.expanduser().absolute())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from motion_lib.errors import InputError
 from protomotions_eval.evaluator.jobs import ENDED, SCORED_STEPS, JobTable
 from protomotions_eval.evaluator.rollout import STEPS_PER_LOOK, Rollout
 from protomotions_eval.runtime.kernels import ints
@@ -48,7 +49,7 @@ class Scheduler:
 
     def __init__(self, first: Rollout, table: JobTable, shrink: bool) -> None:
         self.first = self.current = first
-        self._table, self._shrink = table, shrink
+        self._table, self._shrink = table, shrink and first.env.sim.resizable
         self._pace = _PACES[first.env.device.type]
         self._rollouts = {(first.env.num_envs, first.env.sim.room): first}
         self.redone = self.scored_steps = self.simulated_steps = 0
@@ -76,6 +77,11 @@ class Scheduler:
                 return
             self.redone += len(jobs)
             room = _larger(self.current.env.sim.room, np.bitwise_or.reduce(overflow))
+            if not self.first.env.sim.resizable:
+                raise InputError(
+                    f"{len(jobs):,} episodes lost contacts or constraints, and this simulator cannot grow; "
+                    f"give it room.contacts={room.contacts} and room.constraints={room.constraints}"
+                )
             self.current = self._rollout(self._size_for(len(jobs)), room)
             env_ids = torch.arange(self.current.env.num_envs, device=env_ids.device)
 

@@ -75,6 +75,8 @@ class Simulator(Stateful):
     """
 
     name: ClassVar[str]
+    resizable: ClassVar[bool] = True
+    """Whether `resized` works. It does not where the worlds share one scene."""
     repeatable: bool = True
     """Whether a world's trajectory depends, to the bit, on nothing but its own state and targets."""
 
