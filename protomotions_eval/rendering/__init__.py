@@ -1,0 +1,1 @@
+"""Pictures of robots: camera images for policies, and videos for people."""
