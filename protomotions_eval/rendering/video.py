@@ -1,0 +1,48 @@
+"""Frames to files that browsers show. An image is uint8 [height, width, 3], RGB, with row 0 at the top."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from protomotions_eval.results.files import prepare_folder, staged
+
+_SMPTE170M = 6  # FFmpeg's number for the matrix with which it converts RGB. Without the tag, players guess by size.
+
+
+def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    """An H.264 MP4. Each frame is encoded as it comes, and the file appears only when it is whole."""
+    import av
+
+    path, images = Path(path), map(_with_even_sides, frames)
+    if (first := next(images, None)) is None:
+        raise ValueError(f"{path}: a video needs at least one frame")
+    prepare_folder(path.parent)
+    with (
+        staged(path.parent, [path.name]) as staging,
+        # With its index at the front, a file plays before all of it has arrived.
+        av.open(str(staging.absolute() / path.name), "w", format="mp4", options={"movflags": "faststart"}) as file,
+    ):
+        stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "21", "preset": "veryfast"})
+        stream.height, stream.width, stream.pix_fmt = *first.shape[:2], "yuv420p"
+        stream.codec_context.colorspace = _SMPTE170M
+        for image in chain([first], images):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
+        file.mux(stream.encode())
+
+
+def write_image(path: str | Path, image: np.ndarray) -> None:
+    """A PNG."""
+    path = Path(path)
+    prepare_folder(path.parent)
+    with staged(path.parent, [path.name]) as staging:
+        Image.fromarray(image).save(staging / path.name, format="png")
+
+
+def _with_even_sides(image: np.ndarray) -> np.ndarray:
+    """Browsers play only 4:2:0, which stores one colour for each 2 x 2 pixels."""
+    height, width, _ = image.shape
+    return np.pad(image, [(0, height % 2), (0, width % 2), (0, 0)], mode="edge")
