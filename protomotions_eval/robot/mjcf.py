@@ -11,7 +11,7 @@ from protomotions_eval.robot.description import RobotDescription
 from protomotions_eval.robot.per_joint import per_joint
 
 
-def build_model(file: Path, description: RobotDescription) -> mujoco.MjModel:
+def build_spec(file: Path, description: RobotDescription) -> mujoco.MjSpec:
     if not file.is_file():
         raise InputError("no such file; name the MJCF under `model` in the description")
     try:
@@ -25,7 +25,7 @@ def build_model(file: Path, description: RobotDescription) -> mujoco.MjModel:
     if description.timestep is not None:
         spec.option.timestep = description.timestep
     _replace_actuators(spec, model, description)
-    return spec.compile()
+    return spec
 
 
 def _check_tree(model: mujoco.MjModel) -> None:

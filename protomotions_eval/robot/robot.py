@@ -11,7 +11,7 @@ import numpy as np
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.skeleton import Skeleton
 from protomotions_eval.robot.description import RobotDescription
-from protomotions_eval.robot.mjcf import build_model
+from protomotions_eval.robot.mjcf import build_spec
 from protomotions_eval.robot.soles import sole_spheres
 
 
@@ -36,13 +36,18 @@ class Robot(Skeleton):
         self.description = described = RobotDescription.load(file)
         if described.model is not None and not is_model:
             model_file = file.parent / described.model
+        self.model_file = model_file.absolute()
         with blamed_on(model_file):
-            super().__init__(build_model(model_file, described))
+            super().__init__(self.spec().compile())
         self.body_names = self.link_names + described.extra_bodies
         with blamed_on(file):
             self._check_names()
             self.soles = sole_spheres(self.model, described.feet)
         self.imu_offset = np.zeros(3) if described.imu_site is None else self.model.site(described.imu_site).pos
+
+    def spec(self) -> mujoco.MjSpec:
+        """A new spec that compiles to `model`, floor included, for a scene to be added to. See also `dressed`."""
+        return build_spec(self.model_file, self.description)
 
     def body_index(self, name: str) -> int:
         if name not in self.body_names:
