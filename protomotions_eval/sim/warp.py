@@ -24,6 +24,7 @@ from protomotions_eval.sim.simulator import (
     Room,
     Simulator,
 )
+from protomotions_eval.sim.warp_step import StagedStep, can_stage
 
 wp.set_module_options({"enable_backward": False})
 
@@ -52,9 +53,10 @@ class WarpSimulator(Simulator):
             self._warp_model = mjw.put_model(model)
         self._host_model = model
         options = self._warp_model.opt
+        self._staged = self.repeatable and can_stage(model)
         if self.repeatable:
             # Sorted contacts and constraints are enough: no other sum in this model depends on thread timing.
-            options.deterministic = mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
+            options.deterministic = 0 if self._staged else mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
             options.run_qacc_smooth = False  # The solver starts from the warm start and never reads it.
         options.warn_overflow = False  # Reported through `faults`.
 
@@ -88,10 +90,11 @@ class WarpSimulator(Simulator):
             rows = (count, max(self.model.ngeom, self.model.nu, self.model.nbody))
             changes = (self.physics[worlds], self.payload_body, carries)
             work.append(bind(_vary_model, rows, self.device, *changes, nominal, varied))
+        step = StagedStep(data) if self._staged else mjw.step
         for targets in self.servo_targets:
             substep = copy.copy(data)
             substep.ctrl = wp.from_torch(targets[worlds])
-            work.append(partial(mjw.step, model, substep))
+            work.append(partial(step, model, substep))
         return [*work, bind(_report_faults, count, self.device, data.overflow, self.faults[worlds])]
 
     def advance(self) -> None:

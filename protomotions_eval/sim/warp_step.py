@@ -1,0 +1,179 @@
+"""MuJoCo Warp's repeatable step, put together from its own stages so that it takes less time. The bits are the same.
+
+The engine sorts its contacts, then its constraint rows, and moves every field of both there and back. All that
+the solver needs is the rows in that order, so three small kernels copy what it reads straight to their places.
+"""
+
+import copy
+from typing import Any
+
+import mujoco
+import mujoco_warp as mjw
+import warp as wp
+
+from protomotions_eval.runtime.kernels import pack
+
+wp.set_module_options({"enable_backward": False})
+
+_FIRST_CONTACT_TYPE = int(mujoco.mjtConstraint.mjCNSTR_CONTACT_FRICTIONLESS)
+_GEOM_BITS = 14
+_LOST_ROWS, _LOST_CONTACTS = int(mjw.OverflowType.NEFC), int(mjw.OverflowType.NARROWPHASE)
+_THREADS = 128  # For each world.
+
+
+def can_stage(model: mujoco.MjModel) -> bool:
+    """Whether joint limits and pyramidal contacts are all the constraints, and the stages below all the work."""
+    options = model.opt
+    return (
+        not (model.neq or model.ntendon or model.nflex or model.dof_frictionloss.any())
+        and not (options.enableflags or options.disableflags or options.noslip_iterations)
+        and options.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
+        and options.solver == mujoco.mjtSolver.mjSOL_NEWTON
+        and options.integrator == mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+        and model.ngeom < 2**_GEOM_BITS
+    )
+
+
+class StagedStep:
+    """Takes the place of `mjw.step`, for `data` and its shallow copies. The model's own sorting must be off."""
+
+    def __init__(self, data: mjw.Data) -> None:
+        device = data.qpos.device
+        self._beside = wp.Stream(device) if device.is_cuda else None
+        self._unordered = copy.copy(data)
+        self._unordered.efc = copy.copy(data.efc)
+        for name in _Rows.vars:  # type: ignore[attr-defined]
+            setattr(self._unordered.efc, name, wp.zeros_like(getattr(data.efc, name)))
+        source, target = (pack(_Rows, **vars(efc)) for efc in (self._unordered.efc, data.efc))
+        contacts = pack(_Contacts, **vars(data.contact), pos_bits=data.contact.pos.view(wp.int32))
+        keys = wp.empty((data.nworld, data.njmax), wp.int64, device=device)
+        order = wp.empty((data.nworld, data.njmax), int, device=device)
+
+        def launch(kernel: Any, *arguments: Any) -> Any:
+            dim = data.nworld, _THREADS if device.is_cuda else 1
+            return wp.launch(kernel, dim, [dim[1], data.nefc, *arguments], device=device, record_cmd=True)
+
+        self._ordering = [
+            launch(_make_keys, source, contacts, data.nacon, data.ncollision, keys, data.overflow),
+            launch(_rank, source, contacts, keys, order, target),
+            launch(_move_jacobian, source, order, target),
+        ]
+        self._keep_alive = keys, order, contacts
+
+    def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
+        mjw.kinematics(model, data)
+        mjw.com_pos(model, data)
+        # Constraints and smooth forces do not need each other. A small batch leaves the GPU room for both at once.
+        with wp.ScopedStream(self._beside):
+            mjw.collision(model, data)
+            mjw.make_constraint(model, self._unordered)
+            for launch in self._ordering:
+                launch.launch()
+        mjw.crb(model, data)
+        mjw.transmission(model, data)
+        mjw.fwd_velocity(model, data)
+        mjw.fwd_actuation(model, data)
+        mjw.fwd_acceleration(model, data, factorize=True)
+        if self._beside is not None:
+            wp.wait_stream(self._beside)
+        mjw.solve(model, data)
+        mjw.implicit(model, data)
+
+
+@wp.struct
+class _Rows:
+    """What the solver reads of the constraints, [worlds, rows]."""
+
+    type: wp.array2d[int]
+    id: wp.array2d[int]  # A joint or a contact. -1 for a contact that found no room.
+    D: wp.array2d[float]
+    aref: wp.array2d[float]
+    J: wp.array3d[float]
+
+
+@wp.struct
+class _Contacts:
+    geom: wp.array[wp.vec2i]
+    pos_bits: wp.array2d[int]
+    geomcollisionid: wp.array[int]  # Its place among the contacts of its two geoms.
+
+
+@wp.func
+def _ordinal(float_bits: int) -> wp.int64:
+    """A number below 2^32 that sorts as the float does, and also tells NaNs and signed zeros apart."""
+    return wp.where(float_bits < 0, wp.int64(~float_bits), wp.int64(float_bits) + (wp.int64(1) << wp.int64(31)))
+
+
+@wp.kernel
+def _make_keys(
+    threads: int,
+    counts: wp.array[int],
+    rows: _Rows,
+    contacts: _Contacts,
+    contact_count: wp.array[int],
+    pair_count: wp.array[int],
+    keys: wp.array2d[wp.int64],
+    overflow: wp.array[int],
+) -> None:
+    """From the top: a row's type, then its two geoms and the x of its contact, or else its joint."""
+    world, thread = wp.tid()
+    if thread == 0:
+        pool_is_full = wp.max(contact_count[0], pair_count[0]) > contacts.geom.shape[0]
+        lost = wp.where(counts[world] > keys.shape[1], _LOST_ROWS, 0) | wp.where(pool_is_full, _LOST_CONTACTS, 0)
+        overflow[world] = overflow[world] | lost
+    for row in range(thread, wp.min(counts[world], keys.shape[1]), threads):
+        source = rows.id[world, row]
+        high = rows.type[world, row] << (2 * _GEOM_BITS)
+        low = wp.int64(source + 1)
+        if rows.type[world, row] >= _FIRST_CONTACT_TYPE and source >= 0:
+            high += (contacts.geom[source][0] << _GEOM_BITS) + contacts.geom[source][1]
+            low = _ordinal(contacts.pos_bits[source, 0])
+        keys[world, row] = (wp.int64(high) << wp.int64(32)) + low
+
+
+@wp.func
+def _contact_comes_first(contacts: _Contacts, one: int, other: int) -> bool:
+    for axis in range(1, 3):
+        if contacts.pos_bits[one, axis] != contacts.pos_bits[other, axis]:
+            return _ordinal(contacts.pos_bits[one, axis]) < _ordinal(contacts.pos_bits[other, axis])
+    return contacts.geomcollisionid[one] < contacts.geomcollisionid[other]
+
+
+@wp.kernel
+def _rank(
+    threads: int,
+    counts: wp.array[int],
+    rows: _Rows,
+    contacts: _Contacts,
+    keys: wp.array2d[wp.int64],
+    order: wp.array2d[int],
+    ordered: _Rows,
+) -> None:
+    """A row's place is the number of rows before it. Those of one joint or contact are in order already."""
+    world, thread = wp.tid()
+    count = wp.min(counts[world], keys.shape[1])
+    for row in range(thread, count, threads):
+        key = keys[world, row]
+        source = rows.id[world, row]
+        place = int(0)
+        for other in range(count):
+            first = keys[world, other] < key
+            if keys[world, other] == key:
+                first = other < row
+                if rows.id[world, other] != source and wp.min(rows.id[world, other], source) >= 0:
+                    first = _contact_comes_first(contacts, rows.id[world, other], source)
+            place += int(first)
+        order[world, place] = row
+        ordered.type[world, place] = rows.type[world, row]
+        ordered.id[world, place] = source
+        ordered.D[world, place] = rows.D[world, row]
+        ordered.aref[world, place] = rows.aref[world, row]
+
+
+@wp.kernel
+def _move_jacobian(threads: int, counts: wp.array[int], rows: _Rows, order: wp.array2d[int], ordered: _Rows) -> None:
+    """Neighbouring threads take neighbouring numbers, which a GPU reads and writes together."""
+    world, thread = wp.tid()
+    width = rows.J.shape[2]
+    for i in range(thread, wp.min(counts[world], order.shape[1]) * width, threads):
+        ordered.J[world, i // width, i % width] = rows.J[world, order[world, i // width], i % width]
