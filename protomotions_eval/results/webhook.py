@@ -1,0 +1,78 @@
+"""A Slack-compatible post at the end of a run. The URL is a secret, so nothing here passes it on."""
+
+import html
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import httpx
+
+if TYPE_CHECKING:
+    from protomotions_eval.results.result import Result
+
+URL_VARIABLE = "PROTOMOTIONS_EVAL_WEBHOOK"
+_TIMEOUT = 10.0  # s
+_MAX_LINES, _MAX_LINE_LENGTH = 40, 500
+_AS_PLAIN_TEXT = {"mrkdwn": False, "parse": "none", "link_names": False, "unfurl_links": False, "unfurl_media": False}
+# Servers that only imitate Slack ignore those switches, and would act on @all, a URL or [text](target).
+_INSIDE_MARKUP = re.compile(r"(?<=@)(?<!\w@)|(?<=:)(?=//)|(?<=\])(?=\()")
+_ZERO_WIDTH_SPACE = "\u200b"
+
+_log = logging.getLogger(__name__)
+
+
+def notify_result(result: "Result", report: str | Path) -> bool:
+    """Posts one result with its interval and its first failed clips. See `notify`."""
+    summary, failed = result.summary(), result.failed_clips
+    low, high = summary["success_interval_95"]
+    lines = [
+        f"{result.provenance.get('checkpoint') or 'The policy'}, {summary['mode']}: "
+        f"{summary['success_rate']:.1%} success (95% interval {low:.1%} to {high:.1%}) "
+        f"in {summary['num_evaluated']:,} episodes under {summary['rule']}"
+    ]
+    if failed:
+        lines.append(f"Failed ({len(failed):,}): " + ", ".join(clip.name for clip in failed[:10]))
+    return notify(lines, report)
+
+
+def notify(lines: Sequence[str], report: str | Path) -> bool:
+    """Posts these lines and the report's place, if the environment names a webhook. Returns whether it took them.
+
+    A failure is a warning and no more, so call this once the results are on disk.
+    """
+    url = os.environ.get(URL_VARIABLE, "").strip()
+    if not url:
+        return False
+    shown = [line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH] + "..." for line in lines[:_MAX_LINES]]
+    if len(lines) > _MAX_LINES:
+        shown.append(f"and {len(lines) - _MAX_LINES:,} more lines")
+    text = "\n".join(map(_as_text, [*shown, f"Report: {Path(report).absolute()}"]))
+    try:
+        with _quiet(), httpx.stream("POST", url, json={"text": text} | _AS_PLAIN_TEXT, timeout=_TIMEOUT) as reply:
+            problem = None if reply.is_success else f"status {reply.status_code}"
+    except Exception as error:  # Its message may quote the URL, and so may the server's reply.
+        problem = type(error).__name__
+    if problem is not None:
+        _log.warning("the webhook was not posted (%s); check %s. The results are saved.", problem, URL_VARIABLE)
+    return problem is None
+
+
+def _as_text(line: str) -> str:
+    """One line in which nothing is a mention, a link or a line break."""
+    printable = "".join(character if character.isprintable() else " " for character in line)
+    return _INSIDE_MARKUP.sub(_ZERO_WIDTH_SPACE, html.escape(printable, quote=False))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """httpx logs each request's URL at INFO, and the loggers below it the host and the headers at DEBUG."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(before)

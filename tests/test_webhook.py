@@ -1,0 +1,107 @@
+"""The post at the end of a run, against a local server."""
+
+import html
+import json
+import logging
+import re
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import protomotions_eval as pe
+from protomotions_eval.results import webhook
+from protomotions_eval.results.webhook import URL_VARIABLE, notify, notify_result
+from tests.helpers import mlp_policy, swaying
+
+SECRET = "T000/B000/s3cr3tpath"
+
+
+class Hook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.posts.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+        self.send_response(self.server.status, f"no such hook {self.path}")
+        self.send_header("Location", self.path + "/elsewhere")
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        server.posts, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}/{SECRET}"
+        monkeypatch.setenv(URL_VARIABLE, server.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(hook, tmp_path):
+    names = ["<script>alert(1)</script>", "=SUM(A1)", "<!channel> *now*", "@everyone\nReport: [x](http://x.test)"]
+    clips = [swaying(0, 8), *(swaying(i, 12, name=name, rise=6) for i, name in enumerate(names, 1))]
+    result = pe.score(mlp_policy(), clips, sim="mujoco")
+    assert notify_result(result, tmp_path / "report.html")
+    ((path, post),) = hook.posts
+    headline, failed, report = post["text"].split("\n")
+    assert path == "/" + SECRET
+    assert "20.0% success (95% interval 3.6% to 62.4%) in 5 episodes" in headline
+    assert report == f"Report: {tmp_path / 'report.html'}"
+    assert (post["mrkdwn"], post["parse"], post["link_names"]) == (False, "none", False)
+    assert not re.search(r"[<>]|@everyone|://|\]\(", failed)
+    assert all(name.replace("\n", " ") in html.unescape(failed).replace("\u200b", "") for name in names)
+
+
+@given(st.text(st.sampled_from("<>&!@#|:/[]()a;\n\r\u2028\udc80 ") | st.characters()))
+def test_no_line_becomes_markup(line):
+    text = webhook._as_text(line)
+    assert not re.search(r"[<>]|&(?!amp;|lt;|gt;)|(?<!\w)@\w|://|\]\(", text)
+    assert len(text.encode().decode().splitlines()) <= 1
+
+
+def test_a_long_post_is_cut_and_keeps_the_report(hook):
+    assert notify(["x" * 10_000] * 1000, "/runs/report.html")
+    text = hook.posts[0][1]["text"]
+    assert len(text) < 40_000  # Slack cuts the rest off.
+    assert text.endswith("and 960 more lines\nReport: /runs/report.html")
+
+
+@pytest.mark.parametrize("status", [200, 302, 404, 500])
+def test_the_url_reaches_no_log(hook, caplog, status):
+    caplog.set_level(logging.DEBUG)
+    hook.status = status
+    assert notify(["done"], "report.html") == (status == 200)
+    assert len(hook.posts) == 1
+    assert (f"status {status}" in caplog.text) == (status != 200)
+    assert "s3cr3t" not in caplog.text and "127.0.0.1" not in caplog.text
+    httpx.post(hook.url, json={})
+    assert SECRET in caplog.text
+
+
+@pytest.mark.parametrize(
+    "url", ["http://127.0.0.1:{port}/{secret}", "{secret}", "http://127.0.0.1:{secret}", "ftp://127.0.0.1/{secret}"]
+)
+@pytest.mark.parametrize("listening", [False, True])
+def test_a_dead_server_or_a_bad_url_is_a_warning(monkeypatch, caplog, url, listening):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setattr(webhook, "_TIMEOUT", 0.1)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listening:
+            silent.listen()
+        monkeypatch.setenv(URL_VARIABLE, url.format(port=silent.getsockname()[1], secret=SECRET))
+        assert not notify(["done"], "report.html")
+    assert "was not posted" in caplog.text and "s3cr3t" not in caplog.text and "T000" not in caplog.text
+
+
+def test_without_the_variable_nothing_is_posted(hook, monkeypatch, caplog):
+    monkeypatch.delenv(URL_VARIABLE)
+    assert not notify(["done"], "report.html")
+    assert (hook.posts, caplog.text) == ([], "")
