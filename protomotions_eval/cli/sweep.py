@@ -1,0 +1,66 @@
+"""Score many checkpoints under the same conditions. Run it again to resume, or to add more."""
+
+import argparse
+from typing import Any
+
+from motion_lib.errors import InputError
+from protomotions_eval.cli.settings import add_setting_flags, overrides
+
+_MANY = {"nargs": "+", "action": "extend"}
+# A flag sets the config key of its own name.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "root": {"metavar": "DIR", "help": "folder in which --glob looks (default: the working directory)"},
+    "glob": {"metavar": "PATTERN", "help": "more checkpoints, such as '*/model_*.pt'"},
+    "modes": _MANY | {"metavar": "NAME|FILE", "help": "nominal (default), base_test, execution, or YAML files"},
+    "seeds": _MANY | {"metavar": "N", "help": "seeds of all that is random in an episode (default: 0)"},
+    "fresh_process": {"action": "store_true", "default": None, "help": "start a new process for each run"},
+    "workers": {"type": int, "metavar": "N", "help": "more than one run on Ray (default: 1, or with --ray one a GPU)"},
+    "ray": {"nargs": "?", "const": "local", "metavar": "ADDRESS", "help": "use Ray: this cluster, or a local one"},
+    "retries": {"type": int, "metavar": "N", "help": "new starts of runs whose worker was lost (default: 2)"},
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "give up a worker whose batch takes longer"},
+}
+# These replace the flags of `score` that take one value, where a second use would silently drop the first.
+_ALIASES = {"modes": ["--mode"], "seeds": ["--seed"]}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoints", nargs="*", metavar="[LABEL=]CHECKPOINT", help="anything that `score` opens")
+    parser.add_argument("--out", required=True, metavar="DIR", help="folder of the sweep")
+    add_setting_flags(parser)
+    group = parser.add_argument_group("sweep", conflict_handler="resolve")
+    for key, options in _FLAGS.items():
+        group.add_argument("--" + key.replace("_", "-"), *_ALIASES.get(key, []), **options)
+    group.add_argument(
+        "--contract-for",
+        action="append",
+        default=[],
+        metavar="LABEL=CONTRACT",
+        help="--contract for one label, or for a pattern such as 'twist*'",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from protomotions_eval.results.terminal import console
+    from protomotions_eval.results.webhook import notify
+    from protomotions_eval.sweep.driver import run_sweep
+
+    result = run_sweep(out=arguments.out, config=arguments.config, progress=True, **_settings(arguments))
+    console().print("", "Success, with its 95% interval", result.table(), "", sep="\n")
+    console().print(f"Results are in {arguments.out}")
+    notify(result.lines(), result.report)
+    if result.errors:
+        lines = [f"{label}: {message}" for label, message in result.errors.items()]
+        heading = f"{len(lines):,} of {len(result.success):,} checkpoints could not be scored:"
+        raise ChildProcessError("\n- ".join([heading, *lines]))
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    settings = overrides(arguments) | {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    if arguments.checkpoints:
+        settings["checkpoints"] = arguments.checkpoints
+    for assignment in arguments.contract_for:
+        label, equals, contract = assignment.partition("=")
+        if not (label and equals and contract):
+            raise InputError(f"--contract-for {assignment}: expected LABEL=CONTRACT, such as twist2=twist2")
+        settings["contracts"] = settings.get("contracts", {}) | {label: contract}
+    return settings

@@ -1,0 +1,87 @@
+"""Which checkpoints a sweep scores, in what order and under what labels."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+
+from motion_lib.errors import InputError
+from motion_lib.names import distinct_names
+from protomotions_eval.sweep.config import SweepKeys
+
+_MAX_LABEL = 100
+# A label names a folder beside the sweep's own files.
+_LABEL = re.compile(rf"\w[\w.+-]{{0,{_MAX_LABEL - 1}}}(?<!\.json)(?<!\.html)(?<!\.csv)", re.IGNORECASE)
+
+
+def absolute(path: str | Path) -> str:
+    """Workers have other working directories. Links stay, since a run's settings are looked for beside the link."""
+    return str(Path(path).expanduser().absolute())
+
+
+def natural_key(text: str) -> tuple[list[str | int], str]:
+    """Puts `model_900` before `model_1000`."""
+    return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", text))], text
+
+
+def find_checkpoints(
+    keys: SweepKeys, earlier: Mapping[str, str], locate: Callable[[str], str] = absolute
+) -> dict[str, str]:
+    """Each checkpoint's place by its label: labelled ones as given, then the rest in natural order.
+
+    Args:
+        earlier: Places by label, from earlier sweeps into the folder. They keep their labels whatever is added.
+        locate: Turns what the user wrote into a place that a worker can open.
+    """
+    given = [(label, locate(place)) for label, place in map(_split, keys.checkpoints)]
+    labelled = list(dict.fromkeys((label, place) for label, place in given if label is not None))
+    wanted = {place: _stem(place) for label, place in given if label is None} | _matches(keys)
+    for _, place in labelled:
+        wanted.pop(place, None)
+    if not labelled and not wanted:
+        raise InputError("there are no checkpoints; name some, or give --root and --glob")
+
+    taken = {label for label, _ in labelled}
+    kept = {place: label for label, place in earlier.items() if place in wanted and label not in taken}
+    places = sorted(wanted, key=natural_key)
+    # Labels that are settled take part, so that a newcomer of the same name gets a longer one.
+    names = [(kept.get(place, wanted[place]), (*PurePath(place).parent.parts, _stem(place))) for place in places]
+    settled = [(label, (*PurePath(place).parent.parts, label)) for label, place in labelled]
+    made = zip(places, distinct_names(names + settled), strict=False)
+    found = labelled + [(kept.get(place) or _as_label(name), place) for place, name in made]
+
+    counts = Counter(label.casefold() for label, _ in found)
+    for label, place in found:
+        if counts[label.casefold()] > 1 or not _LABEL.fullmatch(label):
+            problem = "is another checkpoint's too" if counts[label.casefold()] > 1 else "cannot name a folder here"
+            raise InputError(f"{place}: its label {label!r} {problem}; give it another with LABEL=PATH")
+    return dict(found)
+
+
+def _split(text: str) -> tuple[str | None, str]:
+    """Lightning's files have names such as `epoch=3-step=900.ckpt`."""
+    label, equals, place = text.partition("=")
+    if not equals or "/" in label or os.path.lexists(text):
+        return None, text
+    return label, place
+
+
+def _matches(keys: SweepKeys) -> dict[str, str]:
+    """The label that each match wants, by its place. It depends on no other match."""
+    if keys.glob is None:
+        return {}
+    root = Path(absolute(keys.root or "."))
+    matches = [PurePath(match) for match in glob.glob(keys.glob, root_dir=root, recursive=True)]  # noqa: PTH207
+    if not matches:
+        raise InputError(f"{root}: nothing there matches {keys.glob!r}; check --root and --glob")
+    return {str(root / match): _as_label(str(match.parent / _stem(str(root / match)))) for match in matches}
+
+
+def _stem(place: str) -> str:
+    return PurePath(place).name if Path(place).is_dir() else PurePath(place).stem
+
+
+def _as_label(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name)[-_MAX_LABEL:].lstrip(".+-")

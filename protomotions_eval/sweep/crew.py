@@ -1,0 +1,151 @@
+"""Hands calls to whichever worker is free, and replaces the workers that are lost."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from motion_lib.errors import InputError
+from protomotions_eval.sweep.config import SweepKeys
+from protomotions_eval.sweep.subject import Inputs
+from protomotions_eval.sweep.worker import Failure, Machine
+
+_log = logging.getLogger(__name__)
+
+
+class Remote(Protocol):
+    """A `Worker` in another process."""
+
+    def ask(self, *request: Any) -> Future:
+        """Calls `Worker.answer`. The future fails only if the worker is lost."""
+
+    def explain(self, error: BaseException) -> str:
+        """How it was lost, in a few words."""
+
+    def stop(self) -> None: ...
+
+
+@dataclass
+class Call:
+    """Of a `Worker` method, whose first argument is the label."""
+
+    method: str
+    label: str
+    arguments: Sequence[Any] = ()
+    inputs: Inputs | None = None
+    crashes: int = 0
+
+
+@dataclass(eq=False)
+class _Seat:
+    remote: Remote
+    pending: Future | None = None
+    call: Call | None = None
+    """None while the worker is only being asked whether it is there."""
+    deadline: float = math.inf
+    inputs: Inputs | None = None
+
+    def greet(self) -> None:
+        self.call, self.pending = None, self.remote.ask("machine", None)
+
+
+class Crew:
+    """A call goes only to a worker that has just answered, so one that a cluster never starts holds up no work.
+
+    Attributes:
+        machine: What the workers run on, once one has answered.
+    """
+
+    machine: Machine
+
+    def __init__(self, hire: Callable[[], Remote], size: int, keys: SweepKeys) -> None:
+        self.size, self._hire, self._keys = size, hire, keys
+        self._seats: list[_Seat] = []
+        self._failed_starts = 0
+
+    def run(self, calls: Sequence[Call], fresh: bool = False) -> Iterator[tuple[Call, Any]]:
+        """Yields each call with its answer or `Failure`. A failure cancels its label's calls that have not begun.
+
+        Args:
+            fresh: Whether each call gets a new process.
+        """
+        if fresh:
+            self.dismiss()
+        queue, failed = deque(calls), set()
+        self._assign(queue)
+        while queue or any(seat.call for seat in self._seats):
+            seat = self._next_to_answer()
+            call, answer = seat.call, self._take_answer(seat)
+            crashed = isinstance(answer, Failure) and answer.is_crash
+            if crashed or (fresh and call):
+                self._seats.remove(seat)
+                seat.remote.stop()
+            if crashed:
+                # Its machine may have taken idle workers along, and they would use up the call's retries.
+                for idle in (other for other in self._seats if other.pending is None):
+                    idle.greet()
+            if call is None:
+                self._check_start(answer)
+            elif crashed and call.crashes < self._keys.retries and call.label not in failed:
+                _log.warning("%s: %s; starting it again", call.label, answer.message)
+                call.crashes += 1
+                queue.appendleft(call)
+                call = None
+            elif isinstance(answer, Failure):
+                failed.add(call.label)
+                queue = deque(other for other in queue if other.label != call.label)
+            self._assign(queue)  # Before the caller writes files, so that no worker waits for that.
+            if call is not None:
+                yield call, answer
+
+    def dismiss(self) -> None:
+        while self._seats:
+            self._seats.pop().remote.stop()
+
+    def _assign(self, queue: deque[Call]) -> None:
+        for seat in self._seats:
+            if seat.pending is None and queue:
+                call = seat.call = queue.popleft()
+                news = None if call.inputs is seat.inputs else call.inputs
+                seat.inputs = call.inputs or seat.inputs
+                seat.deadline = time.monotonic() + (self._keys.timeout or math.inf)
+                seat.pending = seat.remote.ask(call.method, news, call.label, *call.arguments)
+        while len(self._seats) < min(self.size, len(queue) + sum(seat.call is not None for seat in self._seats)):
+            self._seats.append(_Seat(self._hire()))
+            self._seats[-1].greet()
+
+    def _next_to_answer(self) -> _Seat:
+        """Or to pass its deadline."""
+        busy = {seat.pending: seat for seat in self._seats if seat.pending is not None}
+        urgent = min(busy.values(), key=lambda seat: seat.deadline)
+        patience = None if urgent.deadline == math.inf else max(urgent.deadline - time.monotonic(), 0)
+        done = wait(busy, patience, FIRST_COMPLETED).done
+        return next((seat for future, seat in busy.items() if future in done), urgent)
+
+    def _take_answer(self, seat: _Seat) -> Any:
+        future, seat.pending, seat.call, seat.deadline = seat.pending, None, None, math.inf
+        if future is None or not future.done():
+            return Failure(f"it passed the timeout of {self._keys.timeout:g} s", is_crash=True)
+        if (error := future.exception()) is not None:
+            return Failure(f"its worker was lost ({seat.remote.explain(error)})", is_crash=True)
+        return future.result()
+
+    def _check_start(self, answer: Machine | Failure) -> None:
+        if isinstance(answer, Machine):
+            self._failed_starts, self.machine = 0, getattr(self, "machine", answer)
+            if answer.engine != self.machine.engine:
+                raise InputError(
+                    f"one worker runs {self.machine.engine} and another {answer.engine}; "
+                    "install the same on every machine, and pass --sim and --device"
+                )
+        elif not answer.is_crash:
+            raise InputError(answer.message)
+        else:
+            self._failed_starts += 1
+            self.size -= self._failed_starts > self._keys.retries
+            if self.size == 0:
+                raise ChildProcessError(f"no worker can start: {answer.message}")

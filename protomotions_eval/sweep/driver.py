@@ -1,0 +1,175 @@
+"""Plans a sweep, hands out what is not done yet, and writes what comes back."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from motion_lib.clip import Clip
+from motion_lib.errors import InputError
+from motion_lib.library import MotionLib
+from protomotions_eval.motions import Paths
+from protomotions_eval.results.terminal import console
+from protomotions_eval.sweep.config import MAX_RUNS
+from protomotions_eval.sweep.crew import Call, Crew
+from protomotions_eval.sweep.folder import Run, SweepFolder, locked
+from protomotions_eval.sweep.outcome import Success, SweepResult
+from protomotions_eval.sweep.process import ProcessWorker
+from protomotions_eval.sweep.subject import Identity, Subject
+from protomotions_eval.sweep.trackers import SweepConfig, Trackers
+from protomotions_eval.sweep.worker import Failure
+
+
+def run_sweep(
+    checkpoints: str | Path | Iterable[str | Path] | Mapping[str, str | Path] | None = None,
+    motions: Paths | MotionLib | list[Clip] | None = None,
+    *,
+    out: str | Path,
+    config: str | Path | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> SweepResult:
+    """Scores each checkpoint in each mode with each seed, except for what `out` holds already.
+
+    A broken checkpoint raises nothing. It is listed in the result's `errors`, and the rest go on.
+
+    Args:
+        checkpoints: Paths, or paths by label. None: the config's.
+        motions: Paths, a library, or a list of clips. None: the config's.
+        out: The sweep's folder.
+        config: A YAML file of `SweepConfig` keys.
+        progress: Whether to print a line for each run as it ends.
+        settings: `SweepConfig` keys, which override the file's.
+    """
+    in_memory = isinstance(motions, MotionLib) or (isinstance(motions, list) and Clip in map(type, motions))
+    given = {"checkpoints": checkpoints, "motions": None if in_memory else motions}
+    options = SweepConfig.load(config, settings | {key: value for key, value in given.items() if value is not None})
+    clips: Any = motions if in_memory else None
+    with locked(Path(out).expanduser()) as folder:
+        subject = Trackers(options, clips, folder.labels)
+        return _Sweep(subject, folder, console().print if progress else lambda line: None).run()
+
+
+class _Sweep:
+    def __init__(self, subject: Subject, folder: SweepFolder, say: Callable[[str], None]) -> None:
+        self._subject, self._folder, self._say = subject, folder, say
+        self._modes = {trial.mode.name: trial.mode.model_dump(mode="json") for trial in subject.trials}
+        self._seeds = list(dict.fromkeys(trial.seed for trial in subject.trials))
+        if len(subject.trials) != len({name.casefold() for name in self._modes}) * len(self._seeds):
+            raise InputError("a mode's name or a seed is given twice; give each once")
+        if (runs := len(subject.checkpoints) * len(subject.trials)) > MAX_RUNS:
+            raise InputError(f"that is {runs:,} runs and the limit is {MAX_RUNS:,}; use fewer seeds and more repeats")
+        self._settings = subject.settings()
+        self._inputs = cache(subject.read_inputs)
+        self._identities: dict[str, Identity] = {}
+        self._errors: dict[str, str] = {}
+
+    def run(self) -> SweepResult:
+        before = len(self._folder.done)
+        kept = sum(run in self._folder.done for label in self._subject.checkpoints for run in self._runs(label))
+        with _crew(self._subject) as crew:
+            self._identify(crew)
+            self._settings["engine"] = crew.machine.engine
+            self._read_inputs()
+            for run, done in self._folder.done.items():
+                self._folder.refuse_other(run, self._made_from(run, done.made_from["control_fps"]))
+            self._save_plan()
+            self._score(crew, kept)
+        success = {label: self._success(label) for label in self._subject.checkpoints}
+        scored = len(self._folder.done) - before
+        return SweepResult(self._folder.path, list(self._modes), success, self._errors, scored, kept)
+
+    def _identify(self, crew: Crew) -> None:
+        """Opens every checkpoint first, so that a bad file is heard of now and not in the morning."""
+        for call, answer in crew.run([Call("identify", label) for label in self._subject.checkpoints]):
+            if isinstance(answer, Failure):
+                self._fail(call.label, answer.message)
+            else:
+                self._identities[call.label] = answer
+
+    def _read_inputs(self) -> None:
+        """Clips that cannot be had at one rate, as from a packed library, stop only the checkpoints of that rate."""
+        rates, refusals = {identity.control_fps for identity in self._identities.values()}, {}
+        for rate in sorted(rates):
+            try:
+                self._inputs(rate)
+            except InputError as error:
+                refusals[rate] = error
+                if len(refusals) == len(rates):
+                    raise
+        for label, identity in list(self._identities.items()):
+            if identity.control_fps in refusals:
+                self._fail(label, str(refusals[self._identities.pop(label).control_fps]))
+
+    def _made_from(self, run: Run, control_fps: float) -> dict[str, Any]:
+        """All that this sweep knows of what decides such a run's rows. The run may be of a sweep with other labels."""
+        own = self._identities[run.label]._asdict() if run.label in self._identities else {}
+        mode = {"mode": self._modes[run.mode]} if run.mode in self._modes else {}
+        return own | self._settings | mode | {"clips": self._inputs(control_fps).digest}
+
+    def _score(self, crew: Crew, kept: int) -> None:
+        calls = self._calls(crew)
+        planned, ended = sum(len(call.arguments[1]) for call in calls), 0
+        self._say(f"{planned:,} runs to score, {kept:,} done already, on {crew.machine.engine}")
+        for call, answer in crew.run(calls, fresh=self._subject.config.fresh_process):
+            if isinstance(answer, Failure):
+                self._fail(call.label, answer.message)
+                self._save_plan()
+                continue
+            identity, trials = call.arguments
+            for trial, result in zip(trials, answer, strict=True):
+                run, ended = Run(call.label, trial.mode.name, trial.seed), ended + 1
+                self._folder.save_run(run, result, self._made_from(run, identity.control_fps))
+                self._say(f"[{ended}/{planned}] {run.label}, {run.mode}, seed {run.seed}: {result.success_rate:.1%}")
+
+    def _calls(self, crew: Crew) -> list[Call]:
+        """A kill loses the batches that are running, so each holds as few runs as fill its envs."""
+        subject, missing = self._subject, {}
+        for label in filter(self._identities.__contains__, subject.checkpoints):
+            runs = zip(subject.trials, self._runs(label), strict=True)
+            missing[label] = [trial for trial, run in runs if run not in self._folder.done]
+        most = 1 if subject.config.fresh_process else math.ceil(sum(map(len, missing.values())) / crew.size)
+        by_contract: dict[str, list[Call]] = {}  # Another contract takes another simulator.
+        for label, trials in missing.items():
+            identity = self._identities[label]
+            inputs = self._inputs(identity.control_fps)
+            size = max(1, min(math.ceil(crew.machine.batch_size / inputs.episodes), most))
+            batches = (trials[start : start + size] for start in range(0, len(trials), size))
+            calls = by_contract.setdefault(identity.contract, [])
+            calls += [Call("score", label, (identity, batch), inputs) for batch in batches]
+        return [call for calls in by_contract.values() for call in calls]
+
+    def _runs(self, label: str) -> list[Run]:
+        return [Run(label, trial.mode.name, trial.seed) for trial in self._subject.trials]
+
+    def _success(self, label: str) -> dict[str, Success]:
+        done = self._folder.done
+        runs = {mode: [Run(label, mode, seed) for seed in self._seeds] for mode in self._modes}
+        return {
+            mode: Success.over([done[run] for run in its_runs])
+            for mode, its_runs in runs.items()
+            if all(run in done for run in its_runs)
+        }
+
+    def _fail(self, label: str, message: str) -> None:
+        self._errors.setdefault(label, message)
+        self._say(f"{label}: error: {message}")
+
+    def _save_plan(self) -> None:
+        plan = {"modes": list(self._modes), "seeds": self._seeds, "settings": self._settings}
+        self._folder.save_plan(self._subject.checkpoints, plan, self._errors)
+
+
+@contextmanager
+def _crew(subject: Subject) -> Iterator[Crew]:
+    with ExitStack() as stack:
+        if subject.config.uses_ray:
+            from protomotions_eval.sweep.cluster import ray_workers
+
+            crew = Crew(*stack.enter_context(ray_workers(subject)), subject.config)
+        else:
+            crew = Crew(partial(ProcessWorker, subject), 1, subject.config)
+        stack.callback(crew.dismiss)
+        yield crew

@@ -1,0 +1,119 @@
+"""A sweep on disk: `LABEL/MODE/seed_S/` for each run, and `sweep.json`.
+
+A run is done when its `summary.json` is there, and that file says what the run was made from. So no other record has
+to stay in step with the results, whenever a kill comes and whichever folders the user removes.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from motion_lib.errors import InputError
+from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.result import Result
+from protomotions_eval.results.stored import load_summary, read_versioned
+
+FORMAT_VERSION = 1
+_PLAN = "sweep.json"
+
+
+class Run(NamedTuple):
+    label: str
+    mode: str
+    seed: int
+
+
+class Done(NamedTuple):
+    """What a sweep keeps in memory of a finished run."""
+
+    made_from: dict[str, Any]
+    success_rate: float
+    num_clips: int
+    num_episodes: int
+
+    @classmethod
+    def of(cls, summary: dict[str, Any]) -> "Done":
+        made_from = summary["provenance"]["sweep"]["made_from"]
+        return cls(made_from, summary["success_rate"], summary["num_clips"], summary["num_evaluated"])
+
+
+class _Plan(BaseModel):
+    labels: dict[str, str]
+
+
+class SweepFolder:
+    """Open it with `locked`.
+
+    Attributes:
+        labels: The place of every checkpoint that has results here, by label.
+        done: Every run that is here, whichever sweep made it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.done = {run: self._read(run) for run in self._find_runs()}
+        labels = read_versioned(path / _PLAN, FORMAT_VERSION, _Plan)["labels"] if (path / _PLAN).exists() else {}
+        scored = {run.label for run in self.done}
+        self.labels: dict[str, str] = {label: place for label, place in labels.items() if label in scored}
+
+    def folder_of(self, run: Run) -> Path:
+        return self.path / run.label / run.mode / f"seed_{run.seed}"
+
+    def refuse_other(self, run: Run, expected: Mapping[str, Any]) -> None:
+        """Raises unless the finished run was made from these things."""
+        made_from = self.done[run].made_from
+        for key, value in expected.items():
+            if made_from.get(key) == value:
+                continue
+            change = f"{key} {made_from.get(key)} and not {value}"
+            if isinstance(value, dict | list) or key in ("checkpoint", "contract", "clips", "robot", "tracker"):
+                change = f"other {key}" if key in ("clips", "criteria", "custom_metrics") else f"another {key}"
+            fix = "go back to that, or choose another --out"
+            if key in ("checkpoint", "contract"):
+                fix = f"give the new one another label with LABEL=PATH, or remove {self.path / run.label}"
+            raise InputError(f"{self.folder_of(run)}: it was scored with {change}; {fix}")
+
+    def save_run(self, run: Run, result: Result, made_from: Mapping[str, Any]) -> None:
+        result.provenance["sweep"]["made_from"] = dict(made_from)
+        save_result(result, self.folder_of(run))
+        self.done[run] = self._read(run)
+
+    def save_plan(self, checkpoints: Mapping[str, str], plan: Mapping[str, Any], errors: Mapping[str, str]) -> None:
+        content = {"format_version": FORMAT_VERSION, "checkpoints": list(checkpoints), **plan, "errors": dict(errors)}
+        content["labels"] = self.labels | dict(checkpoints)
+        write_atomically(self.path, {_PLAN: (json.dumps(content, indent=2) + "\n").encode()})
+
+    def _find_runs(self) -> Iterator[Run]:
+        for summary in sorted(self.path.glob("*/*/seed_*/summary.json")):
+            label, mode, seed = summary.parts[-4:-1]
+            if seed[5:].isdecimal() and seed == f"seed_{int(seed[5:])}" and summary.with_name("episodes.csv").exists():
+                yield Run(label, mode, int(seed[5:]))
+
+    def _read(self, run: Run) -> Done:
+        summary = load_summary(self.folder_of(run))
+        try:
+            return Done.of(summary)
+        except (KeyError, TypeError):
+            raise InputError(f"{self.folder_of(run)}: no sweep wrote it; move it, or choose another --out") from None
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[SweepFolder]:
+    """The system gives the lock back when the process ends, however it ends."""
+    if (path / "summary.json").exists():
+        raise InputError(f"{path}: it holds a single result, whose report would be replaced; choose another --out")
+    prepare_folder(path)
+    try:
+        lock = FileLock(path / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"{path}: another sweep is writing here; wait for it, or choose another --out") from None
+    with lock:
+        for unfinished in [*path.glob(f"{STAGING_PREFIX}*"), *path.glob(f"*/*/seed_*/{STAGING_PREFIX}*")]:
+            shutil.rmtree(unfinished)
+        yield SweepFolder(path)

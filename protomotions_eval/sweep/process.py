@@ -1,0 +1,57 @@
+"""A worker in a child process, so that a checkpoint that kills it does not end the sweep."""
+
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any
+
+# Unlike multiprocessing, loky neither runs the user's script again nor refuses a metric that is a lambda.
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
+
+from protomotions_eval.sweep.subject import Subject
+from protomotions_eval.sweep.worker import Worker
+
+_worker: Worker
+
+
+class ProcessWorker:
+    def __init__(self, subject: Subject) -> None:
+        self._executor = ProcessPoolExecutor(1, initializer=_begin, initargs=(subject, os.getpid()))
+
+    def ask(self, *request: Any) -> Future:
+        try:
+            return self._executor.submit(_answer, *request)
+        except process_executor.BrokenProcessPool as error:  # It died while it had no work.
+            lost: Future = Future()
+            lost.set_exception(error)
+            return lost
+
+    def explain(self, error: BaseException) -> str:
+        exit_code = re.search(r"exit codes of the workers are \{(.+)\}", str(error))
+        return exit_code[1] if exit_code else repr(error)
+
+    def stop(self) -> None:
+        self._executor.shutdown(kill_workers=True)
+
+
+def _begin(subject: Subject, driver: int) -> None:
+    global _worker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver hears Ctrl-C too, and stops us.
+    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize  # loky would take a simulator for a leak, and start anew.
+    threading.Thread(target=_end_with, args=[driver], daemon=True).start()
+    _worker = Worker(subject)
+
+
+def _answer(*request: Any) -> Any:
+    return _worker.answer(*request)
+
+
+def _end_with(driver: int) -> None:
+    """The worker of a killed driver would hold the GPU for ever."""
+    while os.getppid() == driver:
+        time.sleep(0.5)
+    os._exit(1)

@@ -1,0 +1,76 @@
+"""What a sweep needs to know of the kind of policy that it scores."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import mujoco
+import numpy as np
+
+from protomotions_eval.results.result import Result
+from protomotions_eval.robot.robot import Robot
+
+
+class Identity(NamedTuple):
+    """All that a checkpoint adds to a result."""
+
+    checkpoint: str
+    contract: str
+    """Checkpoints for which this is the same can share a simulator."""
+    control_fps: float
+
+
+class Inputs(NamedTuple):
+    """What the driver reads once and sends to the workers."""
+
+    content: Any
+    digest: str
+    episodes: int
+    """In one run."""
+
+
+class TrialScorer(Protocol):
+    def score_trials(self, policy: Any, trials: Sequence[Any]) -> list[Result]: ...
+
+
+class Subject(ABC):
+    """Trackers on clips, or camera policies on a task. A copy goes to each worker.
+
+    Attributes:
+        config: The `SweepKeys` and the settings of one run, which include `SimConfig`'s.
+        trials: Each has a `seed` and a `mode`, which has a `name`.
+        checkpoints: Each one's place by its label.
+    """
+
+    config: Any
+    trials: Sequence[Any]
+    checkpoints: Mapping[str, str]
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """As JSON, all else that decides a result, apart from the engine, the inputs and the trial."""
+
+    @abstractmethod
+    def read_inputs(self, control_fps: float) -> Inputs:
+        """Called by the driver, once for each rate."""
+
+    @abstractmethod
+    def open(self, label: str) -> tuple[Any, Identity]:
+        """The policy. Called by workers, as is all that a broken checkpoint could crash."""
+
+    def identify(self, label: str) -> Identity:
+        return self.open(label)[1]
+
+    @abstractmethod
+    def make_scorer(self, content: Any, trials: Sequence[Any], on_progress: Any) -> TrialScorer: ...
+
+
+def digest_of(content: str | bytes) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else content.encode(errors="replace")).hexdigest()
+
+
+def robot_digest(robot: Robot) -> str:
+    compiled = np.zeros(mujoco.mj_sizeModel(robot.model), np.uint8)
+    mujoco.mj_saveModel(robot.model, None, compiled)
+    return digest_of(compiled.tobytes() + robot.description.model_dump_json(exclude={"model"}).encode())

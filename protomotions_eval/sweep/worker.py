@@ -1,0 +1,93 @@
+"""The side of a sweep that opens checkpoints and simulates. It writes no file."""
+
+import gc
+import os
+import socket
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mujoco
+
+from motion_lib.errors import InputError
+from protomotions_eval.evaluator.jobs import MAX_JOBS
+from protomotions_eval.results.result import Result
+from protomotions_eval.sim import batch_size, choose_device
+from protomotions_eval.sweep.subject import Identity, Inputs, Subject, TrialScorer
+
+
+class Machine(NamedTuple):
+    engine: str
+    """Results are comparable where this is the same."""
+    batch_size: int
+
+
+class Failure(NamedTuple):
+    """Stands in for an answer. It is never a verdict on a policy."""
+
+    message: str
+    is_crash: bool
+    """Whether the worker may be at fault, or may have been harmed. Bad input is no crash."""
+
+
+class Worker:
+    """Keeps one scorer, and with it the simulator, from one checkpoint to the next."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._scorer: tuple[Sequence[Any], TrialScorer] | None = None
+        self._last_end = time.perf_counter()
+        self._first_steps: float | None = None
+
+    def answer(self, method: str, inputs: Inputs | None, *arguments: Any) -> Any:
+        """Calls one of the methods below. `inputs` replace the worker's, unless they are None."""
+        if inputs is not None:
+            self._inputs, self._scorer = inputs, None
+        try:
+            return getattr(self, method)(*arguments)
+        except InputError as error:
+            return Failure(str(error), is_crash=False)
+        except Exception as error:
+            traceback.print_exc()
+            return Failure(f"it crashed with {type(error).__name__}: {error!s:.1000}", is_crash=True)
+        finally:
+            self._last_end = time.perf_counter()
+
+    def machine(self) -> Machine:
+        config = self._subject.config
+        device = choose_device(config).type
+        sim = config.sim or ("warp" if device == "cuda" else "mujoco")
+        return Machine(f"{sim} on {device}, MuJoCo {mujoco.__version__}", batch_size(config))
+
+    def identify(self, label: str) -> Identity:
+        return self._subject.identify(label)
+
+    def score(self, label: str, expected: Identity, trials: Sequence[Any]) -> list[Result]:
+        """These trials in one batch."""
+        gc.collect()  # Earlier policies' graphs refer to themselves, and hold the GPU's memory.
+        policy, identity = self._subject.open(label)
+        if identity != expected:
+            raise InputError(f"{self._subject.checkpoints[label]}: it changed during the sweep; sweep a copy of it")
+        self._first_steps = None
+        results = self._scorer_for(trials).score_trials(policy, trials)
+        for result in results:
+            result.provenance["sweep"] = {
+                "label": label,
+                "worker": f"{socket.gethostname()}:{os.getpid()}",
+                "runs_in_batch": len(trials),
+                "start_seconds": self._first_steps and self._first_steps - self._last_end,
+            }
+        return results
+
+    def _scorer_for(self, trials: Sequence[Any]) -> TrialScorer:
+        every = self._subject.trials
+        serves_all = not self._subject.config.fresh_process and len(every) * self._inputs.episodes <= MAX_JOBS
+        served = every if serves_all else trials
+        if self._scorer is None or self._scorer[0] != served:
+            self._scorer = None
+            self._scorer = served, self._subject.make_scorer(self._inputs.content, served, self._note_steps)
+        return self._scorer[1]
+
+    def _note_steps(self, progress: Any) -> None:
+        self._first_steps = self._first_steps or time.perf_counter()
