@@ -42,7 +42,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "episodes of each clip, each with its own conditions (default: 1)",
     },
-    "sim": {"choices": ["mujoco", "warp"], "help": "simulator (default: warp on a GPU, mujoco on a CPU)"},
+    "sim": {"choices": ["mujoco", "warp", "isaaclab"], "help": "simulator (default: warp on a GPU, mujoco on a CPU)"},
     "device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
     "num_envs": {"type": int, "metavar": "N", "help": "envs to run at once (default: 8192 on a GPU, 256 a CPU thread)"},
     "seed": {"type": int, "metavar": "N", "help": "seed of all that is random in an episode (default: 0)"},

@@ -1,0 +1,33 @@
+"""Isaac Lab, in a scene built from our model or in one that the user already has."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from motion_lib.errors import InputError
+from protomotions_eval.sim.simulator import Simulator
+
+
+def open_simulator(*arguments: Any, physics: str, scene: Any, robot: str) -> Simulator:
+    """`arguments` are those of `Simulator`. The others are the `isaac_` keys of `SimConfig`."""
+    if scene is not None:
+        from protomotions_eval.sim.isaaclab.attached import AttachedSimulator
+
+        return AttachedSimulator(*arguments, scene=scene, robot=robot)
+    _require("isaaclab", "isaaclab", "mujoco_usd_converter")
+    if physics == "physx":
+        _require("isaacsim", "isaacsim")
+        from protomotions_eval.sim.isaaclab.kit import start_kit
+
+        start_kit()
+    from protomotions_eval.sim.isaaclab.standalone import StandaloneSimulator  # It imports USD, so Kit comes first.
+
+    return StandaloneSimulator(*arguments, physics=physics)
+
+
+def _require(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise InputError(
+                f"{module} is not installed; in Python 3.12, run pip install 'protomotions-eval[{extra}]' "
+                "(docs/isaac-lab.md says which parts come under NVIDIA's licence)"
+            )
