@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,15 @@ def data():
     if not folder.is_dir():
         pytest.skip(f"the real clips and trackers are not in {folder}; set PROTOMOTIONS_EVAL_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def isaaclab():
+    """The simulator's name. Isaac Lab lives in the environment that .ci/isaaclab builds, where it must be found."""
+    if find_spec("isaaclab") is None:
+        missing = pytest.fail if os.environ.get("PROTOMOTIONS_EVAL_NEEDS_ISAACLAB") else pytest.skip
+        missing("Isaac Lab is not installed; .ci/isaaclab runs this test")
+    return "isaaclab"
 
 
 @pytest.fixture(params=["mujoco", "warp"])

@@ -1,6 +1,7 @@
 """One contract for every simulator."""
 
 import json
+from importlib import metadata
 
 import mujoco
 import numpy as np
@@ -10,7 +11,12 @@ import torch
 import protomotions_eval as pe
 from protomotions_eval.sim import make_simulator
 from protomotions_eval.sim.simulator import CONSTRAINT_OVERFLOW, CONTACT_OVERFLOW, NON_FINITE
-from tests.helpers import STANDING, array
+from tests.helpers import STANDING, array, mlp_policy, swaying
+
+
+@pytest.fixture(params=["mujoco", "warp", "isaaclab"])
+def sim(request):
+    return request.getfixturevalue("isaaclab") if request.param == "isaaclab" else request.param
 
 
 def standing(sim, num_envs=3, **settings):
@@ -68,7 +74,8 @@ def test_a_restored_state_replays_exactly(sim):
 def test_rows_move_to_another_batch_exactly(sim):
     simulator = standing(sim)
     run(simulator)
-    smaller, chosen = simulator.resized(2, pe.Room(contacts=70)), torch.tensor([2, 0])
+    smaller = simulator.resized(2, pe.Room(contacts=70)) if simulator.resizable else standing(sim, 2)
+    chosen = torch.tensor([2, 0])
     smaller.restore_state(simulator.save_state(chosen))
     assert torch.equal(run(smaller), run(simulator)[chosen])
 
@@ -118,7 +125,15 @@ def test_a_world_that_blows_up_inside_a_step_is_flagged_and_recovers(sim, tmp_pa
     ("room", "fault"),
     [(pe.Room(), 0), (pe.Room(constraints=16), CONSTRAINT_OVERFLOW), (pe.Room(contacts=1), CONTACT_OVERFLOW)],
 )
-def test_warp_reports_lost_constraints(room, fault):
-    simulator = standing("warp", room=room)
+def test_lost_constraints_are_reported(sim, room, fault):
+    simulator = standing(sim, room=room)
     simulator.step()
-    assert simulator.faults.tolist() == [fault] * 3
+    assert simulator.faults.tolist() == [0 if sim == "mujoco" else fault] * 3  # MuJoCo always has room.
+
+
+def test_a_result_says_whether_it_is_repeatable(sim):
+    """MuJoCo Warp can sort its contacts from release 4 on. Isaac Lab and mjlab pin older ones."""
+    result = pe.score(mlp_policy(), [swaying(0, 5), swaying(1, 8)], sim=sim, criteria="fall")
+    sorts_contacts = not metadata.version("mujoco-warp").startswith("3.")
+    assert (result.num_evaluated, result.success_rate, result.provenance["engine"]) == (2, 1, sim)
+    assert result.provenance["repeatable"] == {"mujoco": True, "warp": sorts_contacts, "isaaclab": False}[sim]

@@ -113,7 +113,9 @@ def _check_running(sim: Any) -> None:
 
 def _check_assets(scene: Any, robot: str) -> None:
     if robot not in scene.articulations:
-        raise InputError(f"the scene has no robot {robot!r}; set isaac_robot to one of {', '.join(scene.articulations)}")
+        raise InputError(
+            f"the scene has no robot {robot!r}; set isaac_robot to one of {', '.join(scene.articulations)}"
+        )
     if others := [name for kind in _MOVING_KINDS for name in getattr(scene, kind) if name != robot]:
         raise InputError(
             f"the scene also holds {', '.join(others)}, and only the robot may move in it; choose another simulator"

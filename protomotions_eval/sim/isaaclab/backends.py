@@ -18,7 +18,11 @@ class Backend(Protocol):
     caches_contacts: bool
     """Whether contacts of the last step outlive a write of the state."""
 
-    def room(self) -> Room | None: ...
+    def room(self) -> Room | None:
+        """None if the engine does not tell."""
+
+    def stop_printing(self) -> None:
+        """Turns off the engine's own reports, in a scene that is ours."""
 
     def centres_of_mass(self) -> torch.Tensor:
         """[envs, bodies, 3 or more], position first, as `set_coms_index` takes them."""
@@ -62,6 +66,9 @@ class Newton:
     def room(self) -> Room:
         data = self._solver.mjw_data
         return Room.model_construct(contacts=data.naconmax // data.nworld, constraints=data.njmax)
+
+    def stop_printing(self) -> None:
+        self._solver.mjw_model.opt.warn_overflow = False  # It prints for each iteration limit too, in healthy runs.
 
     def centres_of_mass(self) -> torch.Tensor:
         return self._robot.data.body_com_pos_b.torch
@@ -112,6 +119,9 @@ class PhysX:
 
     def room(self) -> None:
         return None
+
+    def stop_printing(self) -> None:
+        pass
 
     def centres_of_mass(self) -> torch.Tensor:
         return self._robot.data.body_com_pose_b.torch

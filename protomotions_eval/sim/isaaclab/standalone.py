@@ -4,6 +4,7 @@ import copy
 import gc
 import hashlib
 import pickle
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from isaaclab.actuators import ImplicitActuatorCfg
 from isaaclab.assets import ArticulationCfg, AssetBaseCfg
 from isaaclab.scene import InteractiveScene, InteractiveSceneCfg
 from isaaclab.sim import SimulationCfg, SimulationContext, UsdFileCfg
+from isaaclab.utils.timer import Timer
 from isaaclab_newton.physics import MJWarpSolverCfg, NewtonCfg
 from isaaclab_physx.physics import PhysxCfg
 
@@ -65,15 +67,21 @@ class _Scene:
     def __init__(self, first_user: StandaloneSimulator) -> None:
         self._needs, self._users = first_user.needs, WeakSet[StandaloneSimulator]()
         self._files = TemporaryDirectory(prefix="protomotions-eval-")  # USD reads them for as long as the scene lives.
-        model = first_user.model
-        scene_config = _scene_config(model, first_user.num_envs, _ENV_SPACING[first_user.engine], Path(self._files.name))
-        physics = PhysxCfg() if first_user.engine == "physx" else _newton(model, first_user.num_envs, first_user.room)
-        gravity, device = tuple(model.opt.gravity.tolist()), str(first_user.device)
+        model, num_envs, engine = first_user.model, first_user.num_envs, first_user.engine
+        scene_config = _scene_config(model, num_envs, _ENV_SPACING[engine], Path(self._files.name))
+        sim_config = SimulationCfg(
+            dt=model.opt.timestep,
+            gravity=tuple(model.opt.gravity.tolist()),
+            device=str(first_user.device),
+            physics=PhysxCfg() if engine == "physx" else _newton(model, num_envs, first_user.room),
+        )
         try:
-            sim = SimulationContext(SimulationCfg(dt=model.opt.timestep, gravity=gravity, device=device, physics=physics))
-            scene = InteractiveScene(scene_config)
-            sim.reset()
+            with _quietly():
+                SimulationContext(sim_config)
+                scene = InteractiveScene(scene_config)
+                scene.sim.reset()
             self.robots = Robots(scene, scene["robot"], [usd.joint_name(joint) for joint in range(1, model.njnt)])
+            self.robots.backend.stop_printing()
             self.nominal = self.robots.copy_of_properties()
         except BaseException:
             SimulationContext.clear_instance()  # Or the next scene would take this one for the user's.
@@ -105,6 +113,18 @@ class _Scene:
         if size > user.num_envs:
             gc.collect()
         return any(it.num_envs == size for it in (user, *self._users))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Isaac Lab prints its timers, and warns about colours that we do not use."""
+    displaying, Timer.enable_display_output = Timer.enable_display_output, False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Newton shape color replacement", FutureWarning)
+            yield
+    finally:
+        Timer.enable_display_output = displaying
 
 
 def _digest_without_gains(model: mujoco.MjModel) -> bytes:

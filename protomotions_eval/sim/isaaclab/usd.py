@@ -6,6 +6,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
+import usdex.core
 from mujoco_usd_converter import Converter
 
 from motion_lib.errors import InputError
@@ -72,6 +73,8 @@ def _new_spec(name: str) -> mujoco.MjSpec:
 def _convert(spec: mujoco.MjSpec, folder: Path) -> str:
     file = folder / f"{spec.modelname}.xml"
     file.write_text(spec.to_xml())
+    usdex.core.activateDiagnosticsDelegate()  # USD's own handler prints every status line.
+    usdex.core.setDiagnosticsLevel(usdex.core.DiagnosticsLevel.eWarning)
     return Converter(layer_structure=False, scene=False).convert(str(file), str(folder / spec.modelname)).path
 
 
