@@ -25,11 +25,17 @@ _OwnContract = Callable[[], Contract]
 
 
 def load_policy(path: str | Path, contract: Contract | str | Path | None = None) -> Policy:
-    """Opens a checkpoint of ours or of rsl_rl, an ONNX export, or TorchScript.
+    """Opens a checkpoint of ours or of rsl_rl, an ONNX export, TorchScript, or the URL of a served tracker.
 
     Args:
         contract: A `Contract`, or what `load_contract` opens. None: what the file or its run's folder says.
     """
+    if is_url(path):
+        from protomotions_eval.remote.tracker import RemoteTracker
+
+        served = RemoteTracker(str(path))
+        served.contract = _choose(contract, lambda: served.contract)
+        return served
     path = Path(path).expanduser()
     # Isaac Lab and Unitree put exports one level below the run's params.
     run = path.absolute().parents[1] if path.absolute().parent.name == "exported" else path.parent
@@ -50,6 +56,10 @@ def load_policy(path: str | Path, contract: Contract | str | Path | None = None)
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"its graph or its weights are damaged ({error!s:.200}); export it again") from None
         return Policy(module, _choose(contract, own), path, _weight_files(path))
+
+
+def is_url(source: str | Path) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
 def _choose(given: Contract | str | Path | None, own: _OwnContract) -> Contract:

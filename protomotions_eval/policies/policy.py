@@ -44,6 +44,11 @@ class Policy(nn.Module):
     def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
         return self.module.initial_context(noise)  # type: ignore[operator]
 
+    @property
+    def origin(self) -> str | None:
+        """The file or URL, for results."""
+        return None if self.source is None else str(self.source)
+
     def digest(self) -> str:
         """SHA-256 of the files that the policy came from or, without any, of its weights."""
         if self.source is not None:
