@@ -47,7 +47,7 @@ class Entry(Stated):
 
 @dataclass(frozen=True)
 class Source:
-    """A file to read, or a SONIC folder."""
+    """A file to read, a SONIC folder or a LeRobot dataset."""
 
     path: Path
     entry: Entry = field(default_factory=Entry)

@@ -20,7 +20,7 @@ from motion_lib.names import distinct_names
 from motion_lib.options import Entry, ReadOptions, Source, Stated
 from motion_lib.selection import Selection
 from motion_lib.skeleton import ROOT_QPOS
-from motion_lib.sources import clip_name, find_sources
+from motion_lib.sources import clip_name, find_sources, is_lerobot_dataset
 
 # Readers are imported on use: onnx alone would add half a second to the start of every worker.
 _READERS = {
@@ -183,7 +183,7 @@ def _read_all(tasks: list[_Task], options: ReadOptions) -> Findings:
 
 def _read(task: _Task, options: ReadOptions, found: Findings) -> None:
     path, sources = task.sources[0].path, task.sources
-    if path.suffix.lower() not in _LIBRARY_SUFFIXES:
+    if path.suffix.lower() not in _LIBRARY_SUFFIXES and not is_lerobot_dataset(path):
         # Chosen before reading, so that a bad file can be excluded.
         sources = [it for it in sources if _is_selected([it.entry.name or task.name], options, found)]
         if not sources:
@@ -224,7 +224,7 @@ def _members(path: Path, options: ReadOptions) -> tuple[Sequence[_Member], tuple
     if suffix == packed.SUFFIX:
         library, joint_names = _open_packed(path, options)
         return [library.stored(motion_id) for motion_id in range(len(library))], joint_names
-    reader = "sonic" if path.is_dir() else _READERS.get(suffix)
+    reader = ("lerobot" if is_lerobot_dataset(path) else "sonic") if path.is_dir() else _READERS.get(suffix)
     if reader is None:
         raise InputError(f"its format is not supported; convert it to one of {', '.join(_READERS)}")
     return importlib.import_module(f"motion_lib.formats.{reader}").read(path, options), ()

@@ -22,6 +22,7 @@ _SONIC_TABLES = {
     "body_ang_vel.csv",
 }
 _MAX_LIST_DEPTH = 4
+LEROBOT_INFO = Path("meta", "info.json")
 
 
 def find_sources(paths: Iterable[str | Path], defaults: Stated) -> tuple[list[Source], list[str]]:
@@ -52,11 +53,15 @@ def clip_name(path: Path) -> str:
     return path.stem if path.suffix.lower() in (*_FOUND_IN_FOLDERS, ".onnx") else path.name
 
 
+def is_lerobot_dataset(path: Path) -> bool:
+    return (path / LEROBOT_INFO).is_file()
+
+
 def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]:
     try:
         with blamed_on(source.path):
             if source.path.is_dir():
-                return _in_folder(source)
+                return [source] if is_lerobot_dataset(source.path) else _in_folder(source)
             if not source.path.exists():
                 return [it for match in _matches(source) for it in _expand(match, problems, depth)]
             if source.path.suffix.lower() in lists.SUFFIXES:
@@ -72,7 +77,8 @@ def _in_folder(source: Source) -> list[Source]:
     found = (source.path / name for name in glob.iglob("**", root_dir=source.path, recursive=True))  # noqa: PTH207
     paths = {_whole_clip(path) for path in found if _may_be_clip(path)}
     if not paths and source.is_named:
-        raise InputError(f"this folder has no clips; expected {', '.join(_FOUND_IN_FOLDERS)} files or SONIC folders")
+        kinds = f"{', '.join(_FOUND_IN_FOLDERS)} files, SONIC folders or LeRobot datasets"
+        raise InputError(f"this folder has no clips; expected {kinds}")
     return [replace(source, path=path, is_named=False) for path in paths]
 
 
@@ -98,9 +104,16 @@ def _listed(source: Source, depth: int) -> Iterator[Source]:
 def _may_be_clip(path: Path) -> bool:
     is_result = path.name == "episodes.csv" and path.with_name("summary.json").exists()
     is_run_config = path.parent.name == "params" and path.name in ("env.pkl", "agent.pkl")
-    return path.suffix.lower() in _FOUND_IN_FOLDERS and not (is_result or is_run_config or path.is_dir())
+    is_clip_file = path.suffix.lower() in _FOUND_IN_FOLDERS and not (is_result or is_run_config or path.is_dir())
+    return is_clip_file or _is_lerobot_info(path)
 
 
 def _whole_clip(path: Path) -> Path:
-    """One of SONIC's tables stands for its folder."""
+    """One of SONIC's tables stands for its folder, and so does a LeRobot dataset's description."""
+    if _is_lerobot_info(path):
+        return path.parents[1]
     return path.parent if path.name in _SONIC_TABLES else path
+
+
+def _is_lerobot_info(path: Path) -> bool:
+    return path.parts[-2:] == LEROBOT_INFO.parts

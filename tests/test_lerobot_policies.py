@@ -139,7 +139,7 @@ def test_what_a_model_asks_of_the_hub_is_not_fetched(act, monkeypatch):
     monkeypatch.setattr("socket.getaddrinfo", lambda *args, **_: looked_up.append(args) or [])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr(type(act[1][0]), "predict_action_chunk", lambda *_: hf_hub_download("no/model", "vocab.json"))
-    with pytest.raises(pe.InputError, match="offline .LocalEntryNotFoundError"):
+    with pytest.raises(pe.InputError, match=r"offline \(LocalEntryNotFoundError"):
         load_lerobot(act[0], "cpu")
     assert not looked_up
 

@@ -1,0 +1,143 @@
+"""LeRobot's datasets: a folder of Parquet files, with a clip for each episode. LeRobot itself is not needed.
+
+The poses are the `qpos` column that `record` writes for a tracker, or else the reference that an action in
+HumanoidArena's `semantic_v3` layout describes.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from scipy.spatial.transform import Rotation
+
+from motion_lib.errors import InputError, NotAClipError, blamed_on
+from motion_lib.formats.recording import Recording, check_size
+from motion_lib.options import ReadOptions
+from motion_lib.skeleton import ROOT_QPOS
+from motion_lib.sources import LEROBOT_INFO
+
+try:
+    import pyarrow
+    from pyarrow import parquet
+except ImportError:
+    raise InputError("reading a LeRobot dataset needs pyarrow; run pip install pyarrow") from None
+
+_REFERENCE_ROOT = [
+    *(f"action.root_ref_base_local_xy_delta.{axis}" for axis in "xy"),
+    "action.root_z",
+    *(f"action.root_ref_rot6d.{i}" for i in range(6)),
+]
+_JOINT_PREFIX = "action.joint_pos."
+_MAX_INFO_BYTES = 16 * 2**20
+_MAX_FILE_VALUES = 2**29
+_INDICES = "episode_index", "frame_index"
+
+
+class _Feature(BaseModel):
+    names: object = None
+
+
+class _Info(BaseModel):
+    fps: float
+    total_frames: int | None = None
+    features: dict[str, _Feature]
+
+    def names(self, key: str) -> list[str]:
+        names = self.features[key].names if key in self.features else None
+        return [str(name) for name in names] if isinstance(names, list) else []
+
+
+def read(path: Path, options: ReadOptions) -> list[Recording]:
+    with blamed_on(LEROBOT_INFO):
+        info = _read_info(path / LEROBOT_INFO)
+    if len(info.names("qpos")) > ROOT_QPOS:
+        key, recording = "qpos", _played
+    elif info.names("action")[: len(_REFERENCE_ROOT)] == _REFERENCE_ROOT:
+        key, recording = "action", _commanded
+    else:
+        raise NotAClipError(
+            "this LeRobot dataset has no poses; expected a `qpos` feature, or an `action` with the names of "
+            f"HumanoidArena's semantic_v3, from {_REFERENCE_ROOT[0]} on"
+        )
+    names = info.names(key)
+    episodes = _episodes(path, key, len(names))
+    frames = sum(map(len, episodes.values()))
+    if not frames or info.total_frames not in (None, frames):
+        raise InputError(f"data/ has {frames:,} frames and {LEROBOT_INFO} says {info.total_frames}; copy it whole")
+    return [
+        replace(
+            recording(rows, names), name=f"episode_{i:06}", fps=info.fps, quat_order="wxyz", is_quat_order_certain=True
+        )
+        for i, rows in sorted(episodes.items())
+    ]
+
+
+def _read_info(file: Path) -> _Info:
+    check_size(file, _MAX_INFO_BYTES)
+    try:
+        return _Info.model_validate_json(file.read_text("utf-8-sig"))
+    except ValidationError:
+        raise InputError("expected JSON with `fps` and `features`; save the dataset again") from None
+
+
+def _episodes(folder: Path, key: str, width: int) -> dict[int, np.ndarray]:
+    """Each episode's rows [frames, width] of one feature. Images and the other features are not read."""
+    parts = defaultdict(list)
+    for file in sorted(folder.glob("data/*/[!.]*.parquet")):
+        with blamed_on(file.relative_to(folder)):
+            episodes, frames, rows = _columns(file, key, width)
+        order = np.argsort(episodes, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1) if len(order) else ():
+            parts[int(episodes[own[0]])].append((frames[own], rows[own]))
+    whole = {}
+    for episode in list(parts):
+        frames, rows = map(np.concatenate, zip(*parts.pop(episode), strict=True))
+        if (np.diff(np.sort(frames)) != 1).any():
+            raise InputError(f"episode {episode} skips or repeats frames; save the dataset again")
+        whole[episode] = rows[np.argsort(frames)]
+    return whole
+
+
+def _columns(file: Path, key: str, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    try:
+        with parquet.ParquetFile(file) as opened:
+            if opened.metadata.num_rows * width > _MAX_FILE_VALUES:
+                raise InputError(f"it holds more than the limit of {_MAX_FILE_VALUES:,} numbers; split it")
+            table = opened.read([*_INDICES, key])
+        episodes, frames = (table[name].cast(pyarrow.int64()).to_numpy() for name in _INDICES)
+        rows = table[key].cast(pyarrow.list_(pyarrow.float64(), width)).combine_chunks().flatten()
+        return episodes, frames, rows.to_numpy(zero_copy_only=False).reshape(len(episodes), width)
+    except InputError:
+        raise
+    except (pyarrow.ArrowException, KeyError, ValueError):
+        expected = f"{', '.join(_INDICES)} and {key} [{width}]"
+        raise InputError(f"expected Parquet with {expected}; copy the dataset again, or finalize() it") from None
+
+
+def _played(rows: np.ndarray, names: list[str]) -> Recording:
+    return Recording("LeRobot poses", *np.hsplit(rows, [3, ROOT_QPOS]), joint_names=tuple(names[ROOT_QPOS:]))
+
+
+def _commanded(rows: np.ndarray, names: list[str]) -> Recording:
+    """An action has the root's height, and the x and y of its step in the root's new frame. They give the step's z."""
+    steps, height, rot6d = rows[:, :2], rows[:, 2], rows[:, 3:9]
+    with np.errstate(all="ignore"):  # A frame that is not finite stays so, to be trimmed or reported by number.
+        x = _unit(rot6d[:, 0::2])
+        y = _unit(rot6d[:, 1::2] - x * np.vecdot(x, rot6d[:, 1::2])[:, None])
+        rotations = np.stack([x, y, np.cross(x, y)], axis=2)
+        up = rotations[:, 2]
+        tilt = np.copysign(np.maximum(np.abs(up[:, 2]), 1e-6), up[:, 2])
+        along_z = (np.diff(height, prepend=height[0]) - np.vecdot(up[:, :2], steps)) / tilt
+        moves = np.vecdot(rotations[:, :2], np.column_stack([steps, along_z])[:, None])
+        root_pos = np.column_stack([np.nancumsum(moves, axis=0) + 0 * steps, height])
+    is_finite = np.isfinite(rotations).all(axis=(1, 2))
+    root_quat = np.full((len(rows), 4), np.nan)
+    root_quat[is_finite] = Rotation.from_matrix(rotations[is_finite]).as_quat(scalar_first=True)
+    joints = {i: name.removeprefix(_JOINT_PREFIX) for i, name in enumerate(names) if name.startswith(_JOINT_PREFIX)}
+    return Recording("LeRobot actions", root_pos, root_quat, rows[:, list(joints)], joint_names=tuple(joints.values()))
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
