@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
+import mujoco
 import numpy as np
 import torch
 import warp as wp
@@ -62,11 +63,10 @@ class TrackingEnv(Stateful):
         self.motion_lib, self.contract, self.robot = motion_lib, contract, robot or g1()
         self._joints = check_contract(contract, self.robot)
         self._check_library()
-        model = self.robot.with_gains(self._joints.robot_stiffness, self._joints.robot_damping)
         self.variations = variations or Variations()
         self.ranges: list[Ranges] = [Ranges(), self.variations, *map(Mode.model_validate, modes)]
         sim = make_simulator(
-            model, _substeps(contract, self.robot), config or SimConfig(), max_envs, self._variability()
+            self._make_model(), _substeps(contract, self.robot), config or SimConfig(), max_envs, self._variability()
         )
         self.device = sim.device
         self.library = reference.upload(motion_lib, self.device)
@@ -166,7 +166,7 @@ class TrackingEnv(Stateful):
         self.varied = torch.full_like(sim.faults, self.ranges_index(self.variations))
         self.selected = torch.ones_like(self.done)  # The envs that the kernels of a refresh work on.
 
-        self.cursor = cursor = (self.library, manager.motion_ids, manager.frames)
+        self.cursor = cursor = self._make_cursor()
         rates = self.contract.control_fps, sim.model.opt.timestep
         self.varier = make_varier(self.ranges, *rates, self.varied, manager.episode_keys)
         self._push = bind(push, envs, self.device, self.varier, self.state.age, sim.qvel)
@@ -180,7 +180,7 @@ class TrackingEnv(Stateful):
         anchor = self.robot.body_index(self.robot.description.anchor)
         max_age = (self.variations.episode_seconds or np.inf) * self.contract.control_fps
         ends = (anchor, max_age, self.arrays, sim.faults, self.failed, self.done)
-        self._check_done = bind(_check_done, envs, self.device, *cursor, *ends)
+        self._check_done = bind(_check_done, envs, self.device, self.library, manager.motion_ids, manager.frames, *ends)
         self._set_targets = bind(
             _set_targets,
             sim.targets.shape,
@@ -197,6 +197,13 @@ class TrackingEnv(Stateful):
         everyone = torch.ones_like(self.done)
         manager.sample(everyone)
         self.reset(everyone)
+
+    def _make_model(self) -> mujoco.MjModel:
+        return self.robot.with_gains(self._joints.robot_stiffness, self._joints.robot_damping)
+
+    def _make_cursor(self) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        """Where references are looked up: a `Library`, and each env's clip and frame in it."""
+        return self.library, self.motion_manager.motion_ids, self.motion_manager.frames
 
     def _variability(self) -> Variability:
         anchor = self.robot.model.body(self.robot.description.anchor)

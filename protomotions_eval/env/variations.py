@@ -1,7 +1,7 @@
 """What an episode meets besides its clip: start noise, pushes, sensor noise, other physics and late actions."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
@@ -111,23 +111,26 @@ MODES: dict[str, dict[str, Any]] = {
 class Mode(Ranges):
     """The ranges of scored episodes. A string stands for a built-in mode, or for a YAML file of these keys."""
 
+    built_in: ClassVar[dict[str, dict[str, Any]]] = MODES
+
     name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
 
     @model_validator(mode="wrap")
     @classmethod
     def _from_name_or_file(cls, value: Any, validate: Any) -> Self:
-        if isinstance(value, str) and value in MODES:
-            return validate({"name": value} | MODES[value])
+        if isinstance(value, str) and value in cls.built_in:
+            return validate({"name": value} | cls.built_in[value])
         if not isinstance(value, str | Path):
             return validate(value)
         file = Path(value).expanduser()
         if file.suffix.lower() not in (".yaml", ".yml"):
-            raise ValueError(f"unknown mode {str(value)!r}; choose from {', '.join(MODES)}, or give a YAML file")
+            raise ValueError(f"unknown mode {str(value)!r}; choose from {', '.join(cls.built_in)}, or give a YAML file")
         return cls.load(file, {"name": read_yaml(file).get("name", file.stem)})
 
     @model_validator(mode="after")
     def _keep_known_names_honest(self) -> Self:
-        if self.name in MODES and dict(self) != dict(Ranges(**MODES[self.name])) | {"name": self.name}:
+        known = self.built_in.get(self.name)
+        if known is not None and dict(self) | {"name": "_"} != dict(type(self)(name="_", **known)):
             raise ValueError(f"the built-in mode {self.name!r} has other ranges; give yours a name of its own")
         return self
 

@@ -1,7 +1,7 @@
 """The evaluator's settings."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -19,7 +19,7 @@ def _split_at_commas(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
-_CommaSeparated = BeforeValidator(_split_at_commas)
+CommaSeparated = BeforeValidator(_split_at_commas)
 
 
 class Trial(Config):
@@ -30,11 +30,14 @@ class Trial(Config):
 
 
 class EvaluatorConfig(Config):
-    criteria: Annotated[tuple[Rule, ...], _CommaSeparated] = Field(
+    rollout_metrics: ClassVar[tuple[str, ...]] = ()
+    """Metrics that a subclass's rollout takes itself."""
+
+    criteria: Annotated[tuple[Rule, ...], CommaSeparated] = Field(
         (Rule.model_validate("protomotions-g1"),), min_length=1
     )
     """The rules to judge in one pass. The first is primary: it decides `success` and which steps are averaged."""
-    extra_metrics: Annotated[tuple[str, ...], _CommaSeparated] = ()
+    extra_metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
     """Built-in metrics that are off by default."""
     custom_metrics: dict[Annotated[str, Field(pattern=r"^\w+$")], StateFunction] = Field(default_factory=dict)
     """Name to a torch function from a `TrackingState` to [envs]. Rules can set limits on them."""
@@ -69,6 +72,7 @@ class EvaluatorConfig(Config):
         return [
             *(name for name, metric in METRICS.items() if metric.default or name in requested),
             *self.custom_metrics,
+            *self.rollout_metrics,
         ]
 
     def _requested_metrics(self) -> set[str]:
@@ -76,7 +80,7 @@ class EvaluatorConfig(Config):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        if unknown := sorted(self._requested_metrics() - {*METRICS, *self.custom_metrics}):
+        if unknown := sorted(self._requested_metrics() - {*METRICS, *self.custom_metrics, *self.rollout_metrics}):
             raise ValueError(
                 f"unknown metric {unknown[0]!r}; choose from {', '.join([*METRICS, *self.custom_metrics])}"
             )

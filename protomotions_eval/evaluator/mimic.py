@@ -43,7 +43,7 @@ class MimicEvaluator(BaseEvaluator):
     ) -> None:
         super().__init__(agent, fabric, config)
         self.on_progress: Callable[[Progress], None] = lambda progress: None
-        self.table = JobTable(self.env, config, trials or [config.trial])
+        self.table = self._make_table(trials or [config.trial])
         self._built: tuple[list[int], Scheduler] | None = None
         self._undo = ExitStack()
         self._jobs = np.empty(0, int)
@@ -188,6 +188,11 @@ class MimicEvaluator(BaseEvaluator):
         policy = self.agent.policy
         addresses = [id(policy), *(tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers()))]
         if self._built is None or self._built[0] != addresses:
-            rollout = Rollout(self.env, policy, self.agent.policy_context, self.table, self.config)
-            self._built = addresses, Scheduler(rollout, self.table, self.config.shrink)
+            self._built = addresses, Scheduler(self._make_rollout(), self.table, self.config.shrink)
         return self._built[1]
+
+    def _make_table(self, trials: Sequence[Trial]) -> JobTable:
+        return JobTable(self.env, self.config, trials)
+
+    def _make_rollout(self) -> Rollout:
+        return Rollout(self.env, self.agent.policy, self.agent.policy_context, self.table, self.config)

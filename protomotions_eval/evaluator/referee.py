@@ -79,6 +79,9 @@ def judge(table: JobArrays, slots: Slots, values: wp.array2d[float], state: Stat
     if job == NO_JOB:
         slots.restarting[env] = slots.done[env]
         return
+    if step == 0:  # The env was held back, as that of a camera task is until its policy is next asked.
+        slots.restarting[env] = True
+        return
 
     ended = faults != 0 or step >= slots.frame_limits[env]
     if (faults & OVERFLOW) != 0:  # Before NaN, which lost constraints can cause.

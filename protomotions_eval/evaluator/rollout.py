@@ -80,6 +80,13 @@ class Rollout(Stateful):
         self._restarting.fill_(True)
         self._restart()
 
+    def advance(self) -> int:
+        """Plays the steps up to the host's next look, and returns their number."""
+        steps = STEPS_PER_LOOK[self.env.device.type]
+        for _ in range(steps):
+            self.step()
+        return steps
+
     def take_over(self, other: "Rollout") -> None:
         """Carries on with the other rollout's running jobs, from exactly where they are."""
         running = torch.nonzero(other.jobs != NO_JOB).flatten()
@@ -98,13 +105,16 @@ class Rollout(Stateful):
     def _step(self) -> None:
         self._act()
         self.env.step(self._smoothed(self._action))
-        self._meter.measure()
+        self._measure()
         if self.tape is not None:
             self.tape.record()
         self._judge()
         # A GPU masks the work instead: asking would make the host wait.
         if self._restarting.is_cuda or self._restarting.any():
             self._restart()
+
+    def _measure(self) -> None:
+        self._meter.measure()
 
     def _restart(self) -> None:
         self.env.motion_manager.sample(self._restarting)

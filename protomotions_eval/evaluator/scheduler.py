@@ -8,7 +8,7 @@ import torch
 
 from motion_lib.errors import InputError
 from protomotions_eval.evaluator.jobs import ENDED, SCORED_STEPS, JobTable
-from protomotions_eval.evaluator.rollout import STEPS_PER_LOOK, Rollout
+from protomotions_eval.evaluator.rollout import Rollout
 from protomotions_eval.runtime.kernels import ints
 from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
 
@@ -89,10 +89,8 @@ class Scheduler:
         self._table.enqueue(jobs, taken=len(env_ids))
         self.current.start(env_ids, ints(jobs[: len(env_ids)], env_ids.device))
         scored_before, unfinished = self.scored_steps, len(jobs)
-        steps = STEPS_PER_LOOK[env_ids.device.type]
         while unfinished:
-            for _ in range(steps):
-                self.current.step()
+            steps = self.current.advance()
             counters = self._table.counters.tolist()
             unfinished = len(jobs) - counters[ENDED]
             self.scored_steps = scored_before + counters[SCORED_STEPS]

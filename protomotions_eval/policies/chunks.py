@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+
+if TYPE_CHECKING:
+    from protomotions_eval.tasks.task import World
 
 STATE_SIZE = 64
 
@@ -19,6 +22,8 @@ class Sight(NamedTuple):
     state: torch.Tensor
     """[rows, STATE_SIZE], in HumanoidArena's layout."""
     instruction: str
+    world: "World | None" = None
+    """The simulator's own state, for a `privileged` policy alone."""
 
 
 class ChunkPolicy(ABC):
@@ -30,6 +35,8 @@ class ChunkPolicy(ABC):
         image_size: The height and width that it wants. None: any.
         max_envs: The most episodes that it can follow at once. None: any number.
         repeatable: Whether a row's chunk depends, to the bit, on nothing but that episode's sights and seed.
+        uses_camera: False: nothing is drawn for it, and its images are black.
+        privileged: Whether it reads `Sight.world`, as a scripted expert does. Results say so.
     """
 
     source: str = ""
@@ -37,6 +44,8 @@ class ChunkPolicy(ABC):
     image_size: tuple[int, int] | None = None
     max_envs: int | None = None
     repeatable: bool = False
+    uses_camera: bool = True
+    privileged: bool = False
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:  # noqa: B027
         """These slots start new episodes, with these seeds."""

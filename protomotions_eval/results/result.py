@@ -78,6 +78,8 @@ class Episodes:
     """The body at which the primary rule failed, or the empty string."""
     conditions: dict[str, np.ndarray]
     """What each episode drew, by factor. Empty in a mode that varies nothing."""
+    goal_progress: np.ndarray | None = None
+    """In a task, the share of the way to the goal that each episode covered."""
 
     @property
     def primary(self) -> Verdicts:
@@ -87,12 +89,16 @@ class Episodes:
     def capped(self) -> np.ndarray:
         return self.frame_limits < self.clip_steps
 
+    def progress(self, verdicts: Verdicts) -> np.ndarray:
+        """From 0 to 1, and 1 for a success."""
+        return verdicts.steps / self.frame_limits if self.goal_progress is None else self.goal_progress
+
     def columns(self) -> dict[str, np.ndarray]:
         """The table of `episodes.csv`. `pandas.DataFrame` takes it as it is."""
         primary, names = self.primary, np.array([clip.name for clip in self.clips])
         verdict = (primary.success, primary.failure, primary.steps, self.clip_steps, self.capped)
         defects = np.array([" ".join(defect.kind for defect in clip.defects) for clip in self.clips])
-        values = (names, self.repeats, *verdict, primary.steps / self.frame_limits, defects)
+        values = (names, self.repeats, *verdict, self.progress(primary), defects)
         columns = dict(zip(VERDICT_COLUMNS, values, strict=True))
         columns |= {name: metric.means for name, metric in self.metrics.items()}
         for rule, verdicts in list(self.verdicts.items())[1:]:
@@ -111,6 +117,8 @@ class Effort:
     """Those and the env-steps of background envs."""
     episodes_redone: int
     """Episodes that overflowed the simulator's buffers and were started again in larger ones."""
+    policy_seconds: float = 0.0
+    """Spent waiting for a task's camera policy, on top of `seconds`."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +152,7 @@ class Result:
                 # Repeats of a clip are not independent, so the clip is the unit.
                 "success_interval_95": wilson_interval(float(verdicts.success.mean()), num_clips),
                 "num_succeeded": int(verdicts.success.sum()),
-                "progress": float(np.mean(verdicts.steps / episodes.frame_limits)),
+                "progress": float(episodes.progress(verdicts).mean()),
                 "failures": dict(Counter(verdicts.failure[~verdicts.success].tolist()).most_common()),
             }
             for name, verdicts in episodes.verdicts.items()

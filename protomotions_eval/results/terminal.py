@@ -47,7 +47,8 @@ def print_result(result: Result) -> None:
         count = f"{rule['num_succeeded']:,}/{result.num_evaluated:,}"
         rules.add_row(name, f"{rule['success_rate']:.1%}", interval, count, f"{rule['progress']:.1%}")
     metrics = Table("Metric", "Mean", "Unit", box=box.SIMPLE_HEAD, show_edge=False)
-    for name in (*_HEADLINE_METRICS, *origin["evaluator"]["extra_metrics"], *origin["evaluator"]["custom_metrics"]):
+    asked_for = (*origin["evaluator"]["extra_metrics"], *origin["evaluator"]["custom_metrics"])
+    for name in (*(["goal_distance"] if "task" in origin else []), *_HEADLINE_METRICS, *asked_for):
         metric = summary["metrics"][name]
         metrics.add_row(name, "-" if metric["mean"] is None else f"{metric['mean']:.4g}", metric["unit"])
     out.print(rules, "", metrics, "", sep="\n")
@@ -70,3 +71,5 @@ def print_result(result: Result) -> None:
     if not origin["repeatable"]:
         out.print("This run is not repeatable to the bit.")
     out.print(f"{effort.scored_steps:,} steps in {effort.seconds:.1f} s on {origin['engine']}, {origin['device']}.")
+    if "task" in origin:
+        out.print(f"The policy took another {effort.policy_seconds:.1f} s.")

@@ -1,0 +1,66 @@
+"""Score a camera policy on a task, on top of a tracker."""
+
+import argparse
+from typing import Any
+
+from motion_lib.errors import InputError
+from protomotions_eval.cli.settings import overrides
+
+# A flag sets the config key of its own name.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "mode": {"metavar": "NAME|FILE", "help": "base_test (default), execution, vision, semantic, or a YAML file"},
+    "episodes": {"type": int, "metavar": "N", "help": "episodes to play (default: 60)"},
+    "seed": {"type": int, "metavar": "N", "help": "seed from which each episode's follows (default: 0)"},
+    "tracker": {"metavar": "FILE", "help": "the tracker that follows the policy's actions (default: the shipped one)"},
+    "decoder": {"metavar": "FILE", "help": "an ONNX decoder in SONIC's layout, for latent64 actions"},
+    "contract": {"metavar": "FILE|NAME", "help": "the tracker's or decoder's contract, if its file does not say"},
+    "lookahead": {"choices": ["chunk", "hold"], "help": "what a tracker gets for frames to come (default: chunk)"},
+    "image_size": {"metavar": "HxW", "help": "of the head camera (default: the policy's, or else 224x224)"},
+    "blind": {"action": "store_true", "default": None, "help": "give the policy black images, as a control"},
+    "stateless": {
+        "action": "store_true",
+        "default": None,
+        "help": "a HumanoidArena server may serve many envs at once",
+    },
+    "sim": {"choices": ["mujoco", "warp"], "help": "simulator (default: warp on a GPU, mujoco on a CPU)"},
+    "device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
+    "num_envs": {"type": int, "metavar": "N", "help": "envs to run at once (default: 1024 on a GPU, 256 a CPU thread)"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", metavar="NAME", help="touch, navigate, or a task that another package has registered")
+    parser.add_argument(
+        "--policy",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="PATH|URL|expert",
+        help="a LeRobot checkpoint's folder, the URLs of its servers, or the task's scripted expert",
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="folder for the result files")
+    add_task_flags(parser)
+
+
+def add_task_flags(parser: argparse.ArgumentParser) -> None:
+    for key, options in _FLAGS.items():
+        parser.add_argument("--" + key.replace("_", "-"), **options)
+    parser.add_argument("--config", metavar="FILE", help="YAML settings; flags override them")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any config key")
+
+
+def task_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `score_task`."""
+    settings = overrides(arguments) | {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    if reserved := settings.keys() & {"task", "on_episode"}:
+        raise InputError(f"--set {min(reserved)}: expected KEY=VALUE with a config key")
+    return settings
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from protomotions_eval.results.terminal import console, print_result
+    from protomotions_eval.tasks.scoring import score_task
+
+    settings = task_settings(arguments) | {"out": arguments.out, "config": arguments.config}
+    print_result(score_task(arguments.task, arguments.policy, progress=True, **settings))
+    console().print(f"Results are in {arguments.out}")

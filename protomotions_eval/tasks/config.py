@@ -1,0 +1,65 @@
+"""The settings of a task's run."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from protomotions_eval.evaluator.config import CommaSeparated
+from protomotions_eval.sim import SimConfig
+from protomotions_eval.tasks.chunk_queue import Lookahead
+from protomotions_eval.tasks.modes import BASE_TEST, TaskMode, TaskTrial
+
+MAX_EPISODES = 100_000
+DEFAULT_IMAGE_SIZE = (224, 224)
+
+
+def _as_height_and_width(value: Any) -> Any:
+    sides = re.split(r"\s*[xX,]\s*", str(value)) if isinstance(value, str | int) else value
+    return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
+
+
+_Side = Annotated[int, Field(ge=8, le=2048)]
+
+
+class TaskConfig(SimConfig):
+    """Every key of `task`: the same in YAML, on the command line and in Python. `num_envs` is 1,024 on a GPU."""
+
+    task: str
+    """`touch`, `navigate`, or a task that another package has registered."""
+    mode: TaskMode = BASE_TEST
+    episodes: int = Field(60, gt=0, le=MAX_EPISODES)
+    seed: int = Field(0, ge=0, lt=2**31)
+    tracker: Path | None = None
+    """The tracker that follows `semantic_v3` actions. None: the shipped one."""
+    decoder: Path | None = None
+    """An ONNX decoder in SONIC's layout. It takes the tracker's place, for `latent64` actions."""
+    contract: Path | None = None
+    """The tracker's or the decoder's, as for `score`."""
+    lookahead: Lookahead = "chunk"
+    """What a tracker gets for frames to come: the chunk's later rows and then its last, or the current row."""
+    chunk_steps: PositiveInt | None = None
+    """The policy is asked again after this many steps of a chunk. None: when all of it is played."""
+    image_size: Annotated[tuple[_Side, _Side], BeforeValidator(_as_height_and_width)] | None = None
+    """Height and width, or one number for both. None: the policy's, or else 224."""
+    blind: bool = False
+    """Whether the policy gets black images, as a control."""
+    stateless: bool = False
+    """Declares that a HumanoidArena server's reply depends on the request alone, so that it can serve many envs."""
+    max_steps: PositiveInt | None = None
+    """An earlier time-out than the task's, which results report as a cap."""
+    extra_metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
+    shrink: bool = True
+    media: bool = True
+    """Whether a result's folder gets pictures and videos."""
+
+    @property
+    def trial(self) -> TaskTrial:
+        return TaskTrial(mode=self.mode, seed=self.seed)
+
+    @model_validator(mode="after")
+    def _check_low_level(self) -> Self:
+        if self.tracker is not None and self.decoder is not None:
+            raise ValueError("a decoder takes the tracker's place; give one of the two")
+        return self

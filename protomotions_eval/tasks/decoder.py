@@ -1,0 +1,76 @@
+"""A decoder of `latent64` actions in SONIC's layout, as a tracker."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from motion_lib.errors import InputError, blamed_on
+from motion_lib.formats.onnx import load_model, metadata
+from protomotions_eval.policies.contract import Contract, Term
+from protomotions_eval.policies.contract_files import load_contract
+from protomotions_eval.policies.loading import load_policy
+from protomotions_eval.policies.policy import Policy
+from protomotions_eval.robot.robot import Robot
+from protomotions_eval.tasks.protocol import LATENT_SIZE
+
+_HISTORY = 10
+_OBSERVATIONS = (
+    *(
+        Term(name=name, history=_HISTORY, history_start="zeros")
+        for name in ("base_ang_vel", "joint_pos", "joint_vel", "actions")
+    ),
+    Term(name="projected_gravity", history=_HISTORY),
+)
+# From the metadata of LeRobot's export, whose lists are in MuJoCo's joint order, to a contract's keys.
+_SETTINGS = {"default_angles": "default_joint_pos", "action_scale": "action_scale", "kp": "stiffness", "kd": "damping"}
+
+
+class _TokenFirst(nn.Module):
+    """Its context is the token, which the rollout writes before each step."""
+
+    context_size, noise_size = LATENT_SIZE, 0
+
+    def __init__(self, decoder: nn.Module) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
+        return noise.new_zeros(len(noise), LATENT_SIZE)
+
+    def forward(self, observation: torch.Tensor, token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        joints = (observation.shape[1] // _HISTORY - 6) // 3
+        return self.decoder(torch.cat([token, observation], dim=1))[:, :joints], token
+
+
+def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
+    """Pose, scales and gains come from the file's metadata, and a contract file without `observations` amends them."""
+    path = path.expanduser()
+    with blamed_on(path):
+        settings = _settings(metadata(load_model(path)), robot)
+        own = Contract.load(overrides={"observations": _OBSERVATIONS, "joint_names": "isaac"} | settings)
+        chosen = own if contract is None else load_contract(contract, lambda: own)
+        if contract is None and (missing := [key for key, name in _SETTINGS.items() if name not in settings]):
+            raise InputError(
+                f"its metadata has no {', '.join(missing)}; "
+                f"pass --contract with a YAML file that gives {', '.join(_SETTINGS[key] for key in missing)}"
+            )
+    decoder = load_policy(path, chosen)
+    decoder.module, decoder.context_size = _TokenFirst(decoder.module), LATENT_SIZE
+    return decoder
+
+
+def _settings(described: dict[str, str], robot: Robot) -> dict[str, Any]:
+    settings = {}
+    for key in described.keys() & _SETTINGS.keys():
+        try:
+            values = dict(zip(robot.joint_names, np.array(json.loads(described[key]), float).tolist(), strict=True))
+        except (ValueError, TypeError):
+            raise InputError(
+                f"its {key} is not a JSON list of {len(robot.joint_names)} numbers; export it again"
+            ) from None
+        settings[_SETTINGS[key]] = values
+    return settings

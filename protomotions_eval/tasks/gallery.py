@@ -1,0 +1,74 @@
+"""The pictures and videos of a task's result: what the policy saw, and a success and a failure."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from protomotions_eval.rendering.video import write_image, write_video
+from protomotions_eval.results.media import MediaItem, add_media, media_path
+from protomotions_eval.tasks import models
+from protomotions_eval.tasks.camera import Camera, brightness
+from protomotions_eval.tasks.config import TaskConfig
+from protomotions_eval.tasks.episode import Episode
+from protomotions_eval.tasks.modes import TaskMode
+from protomotions_eval.tasks.protocol import FPS
+
+_PICTURES = 4
+_OVERHEAD_SIZE = (240, 320)
+_STEPS_PER_FRAME = 2
+_MARGIN = 0.85  # m around the root and the props.
+
+
+class Gallery:
+    """Keeps a few episodes of one trial as they end: the first ones, the first success and the first failure."""
+
+    def __init__(self, config: TaskConfig, mode: TaskMode) -> None:
+        self._blind, self._mode = config.blind, mode
+        self._pictured: dict[int, Episode] = {}
+        self._filmed: dict[bool, tuple[int, Episode]] = {}
+
+    def offer(self, repeat: int, success: bool, fetch: Callable[[int], Episode], index: int) -> None:
+        if repeat < max(_PICTURES, len(self._mode.lighting)):
+            self._pictured[repeat] = fetch(index)
+        if success not in self._filmed or repeat < self._filmed[success][0]:
+            self._filmed[success] = repeat, fetch(index)
+
+    def write(self, folder: Path) -> None:
+        items = [self._picture(episode, folder) for _, episode in sorted(self._pictured.items())]
+        for _, (_, episode) in sorted(self._filmed.items(), reverse=True):
+            items += self._videos(episode, folder)
+        add_media(folder, items)
+
+    def _picture(self, episode: Episode, folder: Path) -> MediaItem:
+        image = next(self._seen(episode, every=len(episode.qpos)))
+        write_image(path := media_path(folder, f"{episode.name} first sight", ".png"), image)
+        light = f", {episode.draws['lighting']} light" if "lighting" in episode.draws else ""
+        caption = f"First sight in {self._mode.name}{light}: brightness {brightness(torch.from_numpy(image)):.3f}"
+        return MediaItem(file=path.name, caption=caption, clip=episode.name, repeat=0)
+
+    def _videos(self, episode: Episode, folder: Path) -> Iterator[MediaItem]:
+        views = {
+            "head": self._seen(episode, _STEPS_PER_FRAME),
+            "overhead": episode.images(_overhead_camera(episode), _STEPS_PER_FRAME),
+        }
+        for view, frames in views.items():
+            write_video(path := media_path(folder, f"{episode.name} {view}", ".mp4"), frames, FPS / _STEPS_PER_FRAME)
+            caption = (
+                f"{view.capitalize()} camera: {episode.failure or 'success'} after {len(episode.qpos) / FPS:.1f} s"
+            )
+            yield MediaItem(file=path.name, caption=caption, clip=episode.name, repeat=0, success=episode.success)
+
+    def _seen(self, episode: Episode, every: int) -> Iterator[np.ndarray]:
+        images = episode.images(every=every)
+        return map(np.zeros_like, images) if self._blind else images
+
+
+def _overhead_camera(episode: Episode) -> Camera:
+    """It stands still, with the robot's whole path and the props that are out in view."""
+    points = np.vstack([episode.qpos[:, :3], episode.prop_pos[episode.prop_pos[:, 2] >= 0]])
+    centre = (points.min(axis=0) + points.max(axis=0)) / 2
+    radius = float(np.hypot(np.linalg.norm(points - centre, axis=1).max(), _MARGIN))
+    model = models.overhead_model(episode.task, centre, radius)
+    return Camera(model, episode.task.scene, _OVERHEAD_SIZE, episode.pilot.camera.device)

@@ -1,0 +1,111 @@
+"""Walk to a marked zone, past boxes of which one stands in the way."""
+
+import math
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+
+from motion_lib.demo import demo_clips
+from motion_lib.skeleton import ROOT_QPOS
+from protomotions_eval.tasks.expert import CHUNK_STEPS, Expert, ease
+from protomotions_eval.tasks.protocol import FPS, heading_of
+from protomotions_eval.tasks.scene import Look, Prop, Scene, Stage
+from protomotions_eval.tasks.task import Goal, Task, World
+
+_RADIUS = 0.35  # m
+_AHEAD, _ASIDE = (2.5, 3.1), 1.2  # m
+_BOX = (0.16, 0.16, 0.2)  # Half lengths, m.
+_OBSTACLES = {"box": 0.0, "left_box": 1.6, "right_box": -1.6}  # m to the left of the first.
+_DECOYS = {"blue_zone": (0.15, 0.45, 0.85), "yellow_zone": (0.8, 0.75, 0.1)}
+_FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
+
+
+def _arrange(stage: Stage) -> None:
+    x, y = stage.uniform("zone_x", *_AHEAD), stage.uniform("zone_y", -_ASIDE, _ASIDE)
+    stage.put("zone", (x, y, 0))
+    share = stage.uniform("box_along", 0.45, 0.55)
+    offset, heading = stage.uniform("box_aside", -0.25, 0.25), stage.uniform("box_heading", -math.pi / 4, math.pi / 4)
+    for box, aside in _OBSTACLES.items():
+        stage.put(box, (share * x, share * y + offset + aside, _BOX[2]), heading)
+    for i, decoy in enumerate(_DECOYS if stage.mode.distractors else (), start=1):
+        # Evenly spaced around the zone's own range, so that no zone's place gives it away.
+        stage.put(decoy, (x, (y + _ASIDE + 2 * _ASIDE * i / 3) % (2 * _ASIDE) - _ASIDE, 0))
+
+
+def _distance(world: World) -> torch.Tensor:
+    left, right = ((world.body(foot) - world.prop("zone"))[:, :2].norm(dim=1) for foot in _FEET)
+    return torch.maximum(left, right) - _RADIUS
+
+
+_GAIT_START, _GAIT_CYCLE = 142, slice(142, 198)  # Frames of the walk: after these, it repeats itself.
+_SKIPPED_REST = 10
+_BERTH = 0.55  # m from the centre of a box.
+_TURN_GAIN, _MAX_TURN = 2.0, 0.6  # 1/s, rad/s
+
+
+class NavigateExpert(Expert):
+    """Plays a straight walk, and turns it towards the zone or along the tangent of the box that is in the way."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        walk = next(clip.qpos for clip in demo_clips(self.robot) if clip.name == "walk_forward")
+        # Frames hold the root's move in place of its position.
+        walk = np.hstack([np.diff(walk[:, :2], axis=0, prepend=walk[:1, :2]), walk[:, 2:]])
+        cycles = np.tile(walk[_GAIT_CYCLE], (task.steps // (_GAIT_CYCLE.stop - _GAIT_START) + 1, 1))
+        self._gait = np.vstack([walk[_SKIPPED_REST:_GAIT_START], cycles])
+        settling = ease(np.arange(CHUNK_STEPS) / CHUNK_STEPS)[:, None]
+        self._gait[:CHUNK_STEPS] += (1 - settling) * (task.embodiment.start_qpos - self._gait[:CHUNK_STEPS])
+
+    def plan(self, world: World) -> np.ndarray:
+        last, age = world.state.ref_qpos.numpy(), world.state.age.numpy()[:, None]
+        error = _wrapped(self._course(world) - heading_of(world.state.qpos.numpy()))
+        turn = (_TURN_GAIN * error).clip(-_MAX_TURN, _MAX_TURN)[:, None] / FPS
+        headings = heading_of(last)[:, None] + turn * np.arange(1, CHUNK_STEPS + 1)
+
+        frames = self._gait[age + np.arange(CHUNK_STEPS)]
+        turns = Rotation.from_rotvec(headings.reshape(-1, 1) * [0, 0, 1])
+        moves = turns.apply(frames[..., :3].reshape(-1, 3)).reshape(*headings.shape, 3)
+        frames[..., :2] = last[:, None, :2] + moves[..., :2].cumsum(axis=1)
+        frames[..., 3:ROOT_QPOS] = turns.as_quat(scalar_first=True).reshape(*headings.shape, 4)
+        return frames
+
+    def _course(self, world: World) -> np.ndarray:
+        root = world.state.qpos[:, :2].numpy().astype(np.float64)
+        to_zone, to_box = (world.prop(name)[:, :2].numpy() - root for name in ("zone", "box"))
+        course, bearing = (np.arctan2(way[:, 1], way[:, 0]) for way in (to_zone, to_box))
+        clearance = np.arcsin(np.minimum(_BERTH / np.linalg.norm(to_box, axis=1), 1))
+        # The side is the one that was shorter from the start, so that swaying cannot change it.
+        zone, box = world.prop("zone").numpy(), world.prop("box").numpy()
+        side = np.where(box[:, 0] * zone[:, 1] > box[:, 1] * zone[:, 0], 1, -1)
+        is_blocked = np.abs(_wrapped(course - bearing)) < clearance
+        return np.where(is_blocked, bearing + side * clearance, course)
+
+
+def _wrapped(angles: np.ndarray) -> np.ndarray:
+    return (angles + np.pi) % (2 * np.pi) - np.pi
+
+
+_ZONE = {
+    "disc": Look("cylinder", (_RADIUS, 0.003), (0.1, 0.75, 0.15)),
+    "square": Look("box", (0.31, 0.31, 0.003), (0.05, 0.55, 0.2)),
+    "mat": Look("box", (0.27, 0.35, 0.003), (0.3, 0.8, 0.25)),
+}
+_BOXES = {
+    "cardboard": Look("box", _BOX, (0.7, 0.45, 0.22)),
+    "red": Look("box", _BOX, (0.7, 0.15, 0.12)),
+    "white": Look("box", _BOX, (0.8, 0.8, 0.8)),
+}
+NAVIGATE = Task(
+    name="navigate",
+    instruction="Walk past the boxes and stand in the green zone.",
+    scene=Scene(
+        {"zone": Prop(_ZONE)}
+        | dict.fromkeys(_OBSTACLES, Prop(_BOXES, solid=True))
+        | {decoy: Prop({"disc": Look("cylinder", (_RADIUS, 0.003), colour)}) for decoy, colour in _DECOYS.items()},
+        _arrange,
+    ),
+    goal=Goal(_distance),
+    seconds=14.0,
+    expert=NavigateExpert,
+)
