@@ -1,0 +1,135 @@
+"""Which checkpoint is better."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from motion_lib.errors import InputError
+from protomotions_eval.results.checkpoints import ALLOWABLE, find_checkpoints
+from protomotions_eval.results.files import prepare_folder
+from protomotions_eval.results.ranking import Comparison, paired, rank
+from protomotions_eval.results.report.comparison import save_comparison
+from protomotions_eval.results.terminal import console
+
+_NAMES_SHOWN = 5
+
+
+def compare(
+    folders: Sequence[str | Path] | str | Path,
+    *,
+    out: str | Path | None = None,
+    baseline: str | None = None,
+    rule: str | None = None,
+    allow: Collection[str] = (),
+    margin: float | None = None,
+    max_lost: int | None = None,
+) -> Comparison:
+    """Ranks checkpoints that met the same clips, rule and conditions, and refuses others.
+
+    Args:
+        folders: Each is one result, a checkpoint's folder of a sweep, or a whole sweep.
+        out: A folder for `report.html` and `comparison.json`.
+        baseline: The label of the checkpoint against which clips are gained and lost. None: the first.
+        rule: One of the rules that all were scored under. None: their primary one.
+        allow: Settings that may differ, such as `engine`.
+        margin: Sets a gate. A checkpoint regresses if its difference's whole interval is this far below the baseline.
+        max_lost: Sets a gate. A checkpoint regresses if it does worse than the baseline on more clips than this.
+    """
+    if unknown := [key for key in allow if key not in ALLOWABLE]:
+        raise InputError(f"{unknown[0]!r} cannot be allowed to differ; choose from {', '.join(ALLOWABLE)}")
+    if margin is not None and not 0 <= margin < 1:
+        raise InputError(f"the margin is {margin:g}; give a share from 0 to below 1, such as 0.02 for 2 points")
+    if max_lost is not None and max_lost < 0:
+        raise InputError("max_lost is a number of clips; give 0 or more")
+    if out is not None and Path(out, "summary.json").exists():
+        raise InputError(f"{out}: it holds a result, whose report would be replaced; choose another folder")
+
+    paths = [folders] if isinstance(folders, str | Path) else folders
+    comparison = rank(find_checkpoints(list(map(Path, paths))), baseline=baseline, rule=rule, allow=allow)
+    summary = comparison.summary
+    problems = "".join(f"\n- {label}: {error}" for label, error in summary["errors"].items())
+    if not summary["checkpoints"]:
+        raise InputError(f"there are no results to compare; score or sweep first{problems}")
+    if margin is not None or max_lost is not None:
+        # A crash is no verdict, and must not pass for a checkpoint that did not regress.
+        if problems:
+            raise InputError(f"a gate needs every checkpoint's results; mend these, or leave them out:{problems}")
+        if len(summary["checkpoints"]) < 2:
+            raise InputError("a gate needs a baseline and another checkpoint; give two folders")
+        regressions = list(_regressions(summary, margin, max_lost))
+        summary["gate"] = {"margin": margin, "max_lost": max_lost, "regressions": regressions}
+    if out is not None:
+        prepare_folder(Path(out))
+        save_comparison(comparison, Path(out), "Comparison")
+    return comparison
+
+
+def print_comparison(comparison: Comparison) -> None:
+    summary, out = comparison.summary, console()
+    lines: list[str] = []
+    for name, mode in summary["modes"].items():
+        rule, clips, episodes = mode["settings"]["rule"], mode["num_clips"], mode["num_episodes"]
+        size = f"{episodes:,} episodes" if mode["settings"]["task"] else f"{clips:,} clips, {episodes:,} episodes"
+        out.print(f"{name}: {size}, rule {rule}", _ranking_table(mode), "", sep="\n")
+        lines += [f"{name}: {line}" for line in _findings(mode, summary["baseline"])]
+    if summary["comparisons"] > 1:
+        lines.append(f"The differences' intervals hold together at 95%, over {summary['comparisons']:,} comparisons.")
+    lines += [f"Allowed to differ: {difference}" for difference in summary["allowed_differences"]]
+    lines += [f"Not ranked: {label}: {error}" for label, error in summary["errors"].items()]
+    if "gate" in summary:
+        lines += [f"Regression: {regression}" for regression in comparison.regressions] or ["The gate is passed."]
+    out.print(_printable("\n".join(lines)))
+
+
+def _regressions(summary: dict[str, Any], margin: float | None, max_lost: int | None) -> Iterator[str]:
+    for name, mode in summary["modes"].items():
+        for pair in (pair for pair in mode["pairs"] if pair["against"] == summary["baseline"]):
+            label, against, (low, high) = pair["label"], pair["against"], pair["interval"]
+            if margin is not None and high < -margin:
+                yield f"{label} is {-100 * high:.1f} to {-100 * low:.1f} points below {against} in {name}"
+            if max_lost is not None and pair["num_lost"] > max_lost:
+                yield f"{label} lost {pair['num_lost']:,} of {against}'s clips in {name}; the limit is {max_lost:,}"
+
+
+def _ranking_table(mode: dict[str, Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    table.add_column("#")
+    table.add_column("Checkpoint", overflow="fold")
+    for title in ("Success", "95% interval", "To best", "Interval", ""):
+        table.add_column(title, no_wrap=True)
+    for entry in mode["ranking"]:
+        cells = [f"{entry['success_rate']:.1%}", "{:.1%} to {:.1%}".format(*entry["success_interval_95"])]
+        if pair := paired(mode, entry["label"], mode["ranking"][0]["label"]):
+            difference, low, high = (100 * value for value in (pair["difference"], *pair["interval"]))
+            cells += [f"{difference:+.1f}", f"{low:+.1f} to {high:+.1f}", pair["verdict"]]
+        table.add_row(str(entry["rank"]), _printable(entry["label"]), *cells)
+    return table
+
+
+def _findings(mode: dict[str, Any], baseline: str) -> Iterator[str]:
+    for pair in mode["pairs"]:
+        if pair["against"] == baseline and (pair["gained"] or pair["lost"]):
+            gained, lost = (_some(pair[way]) for way in ("gained", "lost"))
+            yield f"against {baseline}, {pair['label']} gained {gained} and lost {lost}."
+    for entry in mode["ranking"]:
+        effects = [
+            f"{factor['name']} ({effect['name']} {100 * effect['change']:+.0f} points)"
+            for factor in entry["sensitivity"]["factors"]
+            for effect in factor["effects"]
+            if effect["found"]
+        ]
+        if effects:
+            yield f"{entry['label']} is sensitive to {', '.join(effects)}."
+
+
+def _some(names: list[str]) -> str:
+    listed = ", ".join([*names[:_NAMES_SHOWN], *["..."] * (len(names) > _NAMES_SHOWN)])
+    return f"{len(names):,} ({listed})" if names else "none"
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

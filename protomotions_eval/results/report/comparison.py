@@ -1,0 +1,105 @@
+"""The page of a sweep or a comparison."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from motion_lib.errors import InputError
+from protomotions_eval.results.checkpoints import SWEEP_FILE, find_checkpoints
+from protomotions_eval.results.files import write_atomically
+from protomotions_eval.results.ranking import Comparison, paired, rank
+from protomotions_eval.results.report.page import COLOURS, PAGE, link, media_of, render, sensitivity_plots
+from protomotions_eval.results.report.result import task_name, write_report
+from protomotions_eval.results.report.table import MAX_ROWS, Table
+
+_TABLE_CHECKPOINTS = 12
+
+
+def write_sweep_report(out: str | Path) -> Path:
+    """Writes a sweep's `report.html` and `comparison.json`, and the page of each run that has none.
+
+    A checkpoint that broke, is unfinished or cannot be compared with the others is listed with the reason.
+    """
+    out = Path(out)
+    if not (out / SWEEP_FILE).exists():
+        raise InputError(f"{out}: it has no {SWEEP_FILE}; give a folder that `sweep` wrote")
+    checkpoints = find_checkpoints([out])
+    comparison = rank(checkpoints, refuse=False)
+    for folder in (it for c in checkpoints if c.label in comparison.summary["checkpoints"] for it in c.folders):
+        if not (folder / PAGE).exists():
+            write_report(folder)
+    return save_comparison(comparison, out, "Sweep")
+
+
+def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
+    summary = comparison.summary
+    entries = {name: {entry["label"]: entry for entry in mode["ranking"]} for name, mode in summary["modes"].items()}
+    means = {it: np.mean([mode[it]["success_rate"] for mode in entries.values()]) for it in summary["checkpoints"]}
+    labels = sorted(means, key=lambda label: -means[label])
+    colours = {label: index if index < COLOURS else "" for index, label in enumerate(labels)}
+    modes = {
+        name: mode
+        | {
+            "entries": entries[name],
+            "pages": {label: _pages(entry, folder) for label, entry in entries[name].items()},
+            "pictures": _pictures([entries[name][label] for label in labels], folder),
+            "reach": max((abs(bound) for pair in mode["pairs"] for bound in pair["interval"]), default=1),
+            "plots": sensitivity_plots(
+                (label, index, entries[name][label]["sensitivity"]) for index, label in enumerate(labels[:COLOURS])
+            ),
+        }
+        for name, mode in summary["modes"].items()
+    }
+    settings = next((mode["settings"] for mode in modes.values()), None)
+    task = task_name(settings and settings["task"])
+    page = render(
+        "comparison.html",
+        kind=kind,
+        summary=summary,
+        settings=settings,
+        task=task,
+        labels=labels,
+        colours=colours,
+        modes=modes,
+        paired=paired,
+        table=_clip_table(comparison, labels, "Episode" if task else "Clip") if len(labels) > 1 else None,
+    )
+    text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
+    write_atomically(folder, {"comparison.json": text.encode(), PAGE: page})
+    return folder / PAGE
+
+
+def _pages(entry: dict[str, Any], page_folder: Path) -> dict[str, str]:
+    """By seed."""
+    pages = {seed: Path(folder, PAGE) for seed, folder in entry["folders"].items()}
+    return {seed: link(page, page_folder) for seed, page in pages.items() if page.exists()}
+
+
+def _pictures(entries: list[dict[str, Any]], page_folder: Path) -> list[dict[str, Any]]:
+    """Those of the first run that has any. Every checkpoint meets the same scenes."""
+    for folder in (folder for entry in entries for folder in entry["folders"].values()):
+        if pictures := [item for item in media_of(Path(folder), page_folder) if not item["video"]]:
+            return pictures
+    return []
+
+
+def _clip_table(comparison: Comparison, labels: list[str], noun: str) -> dict[str, Any]:
+    """The clips on which checkpoints disagree, the widest disagreement first."""
+    baseline, modes = comparison.summary["baseline"], comparison.clips
+    others = [label for label in labels if label != baseline][: _TABLE_CHECKPOINTS - 1]
+    rates = {it: np.concatenate([mode.rates[it] for mode in modes.values()]) for it in (baseline, *others)}
+    names, spread = np.concatenate([mode.names for mode in modes.values()]), np.ptp(list(rates.values()), axis=0)
+    table = Table(np.lexsort((names, -spread))[: min(np.count_nonzero(spread), MAX_ROWS)])
+    table.add(noun, "name", names)
+    if len(modes) > 1:
+        mode_names = np.repeat(list(modes), [len(mode.names) for mode in modes.values()])
+        table.choose_by(table.add("Mode", "text", mode_names), "All modes")
+    base, options = table.add(baseline, "rate", rates[baseline], unit="baseline"), []
+    for label in others:
+        column = table.add(label, "rate", rates[label])
+        options.append({"title": f"Lost by {label}", "column": base, "above": column})
+        options.append({"title": f"Gained by {label}", "column": column, "above": base})
+    table.add_menu("Gained or lost", options)
+    return table.content() | {"total": int(np.count_nonzero(spread)), "checkpoints": len(rates)}

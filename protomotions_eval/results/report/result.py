@@ -1,0 +1,103 @@
+"""The page of one result."""
+
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from protomotions_eval.results.files import write_atomically
+from protomotions_eval.results.report.failures import failure_charts
+from protomotions_eval.results.report.page import PAGE, media_of, render, sensitivity_plots
+from protomotions_eval.results.report.table import MAX_ROWS, Table
+from protomotions_eval.results.result import Result
+from protomotions_eval.results.sensitivity import sensitivity
+from protomotions_eval.results.stored import StoredResult, load_result
+
+_HEADLINE_METRICS = ("global_pos_error", "local_pos_error", "joint_error")
+_ALL_COLUMNS_UP_TO = 20_000  # Rows. Beyond, the other columns would make up most of the page.
+
+
+def write_report(folder: str | Path, result: Result | StoredResult | None = None) -> Path:
+    """Writes the `report.html` of a result's folder, with the videos and pictures that it has, and returns its path.
+
+    Args:
+        result: The folder's result, if it is still in memory. None: it is read.
+    """
+    folder = Path(folder)
+    stored = StoredResult.of(result) if isinstance(result, Result) else result or load_result(folder)
+    summary, columns, origin = stored.summary, stored.columns, stored.summary["provenance"]
+    clips = np.unique(columns["clip_sha256"], return_inverse=True)[1]
+    media = media_of(folder, folder)
+    page = render(
+        "result.html",
+        title=PurePath(origin["checkpoint"] or "").name or folder.resolve().name,
+        summary=summary,
+        origin=origin,
+        task=task_name(origin.get("task")),
+        limits={criterion["name"]: criterion["limits"] for criterion in origin["evaluator"]["criteria"]},
+        headline_metrics=[name for name in _HEADLINE_METRICS if name in summary["metrics"]],
+        failures=failure_charts(columns),
+        sensitivity=sensitivity_plots([("", 0, sensitivity(columns["success"], clips, stored.conditions))]),
+        media=media,
+        table=_episode_table(stored, clips, media),
+    )
+    write_atomically(folder, {PAGE: page})
+    return folder / PAGE
+
+
+def task_name(task: Any) -> str | None:
+    """Of a provenance's `task`, which a tracker's result lacks."""
+    return None if task is None else str(task.get("name", "task") if isinstance(task, dict) else task)
+
+
+def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str, Any]]) -> dict[str, Any]:
+    """Failures come first, the earliest of them at the top."""
+    summary, columns, success = stored.summary, stored.columns, stored.columns["success"]
+    is_task, fps = "task" in summary["provenance"], summary["provenance"]["contract"]["control_fps"]
+    table = Table(np.lexsort((columns["progress"], success))[:MAX_ROWS])
+    table.add("Episode" if is_task else "Clip", "name", columns["clip"])
+    if columns["repeat"].any():
+        table.add("Repeat", "whole", columns["repeat"])
+        table.add("All repeats", "rate", (np.bincount(clips, success) / np.bincount(clips))[clips])
+    verdict = table.add("Result", "verdict", np.where(success, "success", "failure"))
+    table.choose_by(verdict, "All results")
+    table.add("Time used" if is_task else "Progress", "timeline", columns["progress"])
+    table.add("Ended at", "seconds", columns["steps"] / fps, unit="s")
+    table.add("Limit" if is_task else "Length", "seconds", columns["steps_total"] / fps, unit="s")
+    for title, name, menu in (("Reason", "failure", "reason"), ("Body", "failure_body", "body")):
+        if (columns[name] != "").any():
+            table.choose_by(table.add(title, "text", columns[name]), f"Any {menu}")
+    if (videos := _videos(columns, media)) is not None:
+        table.add("Video", "video", videos)
+    whole = len(success) <= _ALL_COLUMNS_UP_TO
+    for name in sorted(summary["metrics"], key=lambda name: name not in _HEADLINE_METRICS):
+        if name in columns and (whole or name in _HEADLINE_METRICS):
+            table.add(
+                name,
+                "number",
+                columns[name],
+                unit=summary["metrics"][name]["unit"],
+                optional=is_task or name != "local_pos_error",
+            )
+    for rule in list(summary["rules"])[1:]:
+        table.add(rule, "verdict", np.where(columns[f"success/{rule}"], "success", "failure"), optional=True)
+    if (columns["defects"] != "").any():
+        table.choose_by(table.add("Defects", "text", columns["defects"], optional=True), "Any defects")
+    for factor, drawn in stored.conditions.items() if whole else ():
+        if drawn.dtype.kind == "U":
+            table.add(factor, "text", drawn, optional=True)
+        else:
+            table.add(factor, "number", drawn.astype(float), optional=True)
+    return table.content()
+
+
+def _videos(columns: dict[str, np.ndarray], media: list[dict[str, Any]]) -> np.ndarray | None:
+    """Each episode's videos' addresses, with spaces between."""
+    urls: dict[tuple[str, int], list[str]] = {}
+    for item in media:
+        if item["video"] and item["clip"] is not None:
+            urls.setdefault((item["clip"], item["repeat"] or 0), []).append(item["url"])
+    if not urls:
+        return None
+    episodes = zip(columns["clip"].tolist(), columns["repeat"].tolist(), strict=True)
+    return np.array([" ".join(urls.get(episode, ())) for episode in episodes])
