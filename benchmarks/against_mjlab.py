@@ -11,9 +11,10 @@ from protomotions_eval.benchmark import time_evaluator
 from protomotions_eval.scoring import Scorer
 
 
-def time_mjlab(arguments: argparse.Namespace) -> dict[str, float]:
-    command = [*shlex.split(arguments.mjlab_python), Path(__file__).with_name("mjlab_step.py")]
-    command += [arguments.policy, arguments.clip, "--steps", arguments.steps, "--num-envs", *arguments.num_envs]
+def time_mjlab(policy: str, clip: str, python: str, num_envs: list[int], steps: int) -> dict[str, float]:
+    """Milliseconds a step, by env count."""
+    command = [*shlex.split(python), Path(__file__).with_name("mjlab_step.py")]
+    command += [policy, clip, "--steps", steps, "--num-envs", *num_envs]
     output = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
@@ -34,7 +35,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=320, help="mjlab ends an episode at 500")
     arguments = parser.parse_args()
 
-    theirs = time_mjlab(arguments)
+    theirs = time_mjlab(arguments.policy, arguments.clip, arguments.mjlab_python, arguments.num_envs, arguments.steps)
     print("| Envs | mjlab, ms | Ours, ms | mjlab, env-steps/s | Ours, env-steps/s | Ratio |\n|---|---|---|---|---|---|")
     for envs in arguments.num_envs:
         ours, mjlab_ms = time_ours(arguments, envs), theirs[str(envs)]

@@ -1,6 +1,5 @@
 """Scoring a policy outside a training loop."""
 
-import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -101,8 +100,7 @@ class Scorer:
     def evaluator(self, policy: Policy) -> MimicEvaluator:
         """The evaluator of training, on an agent that does not learn and has no more envs than episodes."""
         if self._evaluator is None or self._evaluator.env.contract != policy.contract:
-            self._evaluator = None
-            gc.collect()  # Graphs and the steps that they replay refer to each other, and hold the GPU's memory.
+            self._evaluator = None  # Frees its memory for the next.
             self._evaluator = MimicEvaluator(
                 FrozenAgent(policy, self._make_env(policy)), None, self.config, self.trials
             )

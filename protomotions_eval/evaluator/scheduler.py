@@ -12,15 +12,8 @@ from protomotions_eval.evaluator.rollout import Rollout
 from protomotions_eval.runtime.kernels import ints
 from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
 
-
-class _Pace(NamedTuple):
-    shrink_to: float
-    """The size of each batch relative to the one before."""
-    smallest_batch: int
-
-
-# On a GPU each size costs a recording, and a step takes no less below 64 envs. A CPU pays for every env.
-_PACES = {"cuda": _Pace(1 / 4, 64), "cpu": _Pace(3 / 4, 1)}
+# On an H100 the time of a step follows the env count down to the first of these, and falls slowly to the second.
+_FILLS_A_GPU, _FEWEST_ON_A_GPU = 2048, 8
 
 
 class Progress(NamedTuple):
@@ -49,14 +42,25 @@ class Scheduler:
 
     def __init__(self, first: Rollout, table: JobTable, shrink: bool) -> None:
         self.first = self.current = first
-        self._table, self._shrink = table, shrink and first.env.sim.resizable
-        self._pace = _PACES[first.env.device.type]
+        self._table, self._ladder = table, [first.env.num_envs]
+        while shrink and first.env.sim.resizable and (size := _smaller(self._ladder[-1], first.env.device)):
+            self._ladder.append(size)
         self._rollouts = {(first.env.num_envs, first.env.sim.room): first}
         self.redone = self.scored_steps = self.simulated_steps = 0
 
     @property
     def repeatable(self) -> bool:
         return all(rollout.repeatable for rollout in self._rollouts.values())
+
+    def prepare(self, jobs: int) -> None:
+        """Records each smaller batch that so many jobs could come to, so that no later evaluation stops to do it."""
+        no_jobs = self.first.jobs[:0]
+        for size in self._ladder[1:] if no_jobs.is_cuda else ():
+            if size <= self._size_for(jobs) and (size, self.first.env.sim.room) not in self._rollouts:
+                rollout = self._rollout(size, self.first.env.sim.room)
+                rollout.start(no_jobs.long(), no_jobs)
+                for _ in range(2):
+                    rollout.step()
 
     def drain(self, jobs: np.ndarray, env_ids: torch.Tensor, report: Callable[[Progress], None]) -> None:
         """Plays all the jobs in order. The first of them start in `env_ids`, and only those envs take more."""
@@ -104,17 +108,21 @@ class Scheduler:
 
     def _size_for(self, jobs: int) -> int:
         """The smallest batch of the ladder that holds this many jobs at once."""
-        size = self.first.env.num_envs
-        while self._shrink and (smaller := max(int(size * self._pace.shrink_to), self._pace.smallest_batch)) < size:
-            if smaller < jobs:
-                break
-            size = smaller
-        return size
+        return min((size for size in self._ladder if size >= jobs), default=self._ladder[0])
 
     def _rollout(self, num_envs: int, room: Room) -> Rollout:
         if (num_envs, room) not in self._rollouts:
             self._rollouts[num_envs, room] = self.first.resized(num_envs, room)
         return self._rollouts[num_envs, room]
+
+
+def _smaller(size: int, device: torch.device) -> int:
+    """The ladder's next size, or 0 at its end. A CPU pays for every env; on a GPU each size costs a recording."""
+    if device.type != "cuda":
+        return size * 3 // 4
+    if size > _FILLS_A_GPU:
+        return size // 2
+    return size // 4 if size // 4 >= _FEWEST_ON_A_GPU else 0
 
 
 def _larger(room: Room, overflow: int) -> Room:

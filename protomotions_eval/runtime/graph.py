@@ -1,6 +1,7 @@
 """A step of torch and Warp work, replayed as CUDA graphs."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -34,14 +35,15 @@ def _streams(device: torch.device) -> tuple[torch.cuda.Stream, wp.Stream]:
 
 
 class CapturedStep:
-    """Calls `step`, which must work in place on fixed tensors. Call it inside `shared_stream`.
+    """Calls `step`, a method that must work in place on fixed tensors. Call it inside `shared_stream`.
 
     On a GPU the first call runs as written, which compiles kernels and sizes workspaces. The second is
     recorded, and from then on a call is a replay. On a CPU every call runs as written.
     """
 
     def __init__(self, step: Callable[[], None], device: torch.device) -> None:
-        self._step = step
+        # Weak, so that an owner who keeps this object is still freed at once, and the GPU's memory with it.
+        self._step = weakref.WeakMethod(step)
         self._device = device
         self._warm = False
         self._segments: list[Callable[[], None]] = []
@@ -50,7 +52,7 @@ class CapturedStep:
 
     def __call__(self) -> None:
         if not self._warm:
-            self._step()
+            self._run()
             self._warm = self._device.type == "cuda"
             return
         if not self._segments:
@@ -58,13 +60,18 @@ class CapturedStep:
         for segment in self._segments:
             segment()
 
+    def _run(self) -> None:
+        step = self._step()
+        assert step is not None, "the step's owner is gone"
+        step()
+
     def _record(self) -> None:
         token, collecting = _recording.set(self), gc.isenabled()
         gc.disable()  # Freeing an older graph or Warp array in the middle of a recording would break it.
         try:
             with self._open_graph:
                 self._begin_graph()
-                self._step()
+                self._run()
         except BaseException:
             self._segments.clear()
             raise
