@@ -62,8 +62,12 @@ def score(
     with progress_bar(progress) as update:
         result = Scorer(motion_lib, options, on_progress=update).score(policy)
     if out is not None:
-        save_result(result, out)
+        publish(result, Path(out))
     return result
+
+
+def publish(result: Result, out: Path) -> None:
+    save_result(result, out)
 
 
 class Scorer:

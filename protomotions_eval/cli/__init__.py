@@ -1,7 +1,10 @@
 """The command line. Each command is a thin module that imports the product only when it runs."""
 
 import argparse
+import atexit
+import gc
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,6 +15,11 @@ from motion_lib.errors import InputError
 _MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
 _COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "run")}
 
+_INTACT = "Earlier results and checkpoints are intact."
+# safetensors, torch, CUDA and Warp tell these only in their messages.
+_NO_SPACE = re.compile("No space left|quota exceeded|File too large")
+_NO_MEMORY = re.compile("out of memory|Failed to allocate|can't allocate memory|ALLOC_FAILED")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -19,6 +27,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # The process is ours.
+        # torch and Warp make millions of objects that never die. Searching them for garbage, while they are
+        # imported and again at the exit, would double the time of a short run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     parser = _Parser(prog="protomotions-eval", description="Evaluate humanoid motion trackers.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
@@ -29,9 +42,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         return _fail(str(error), status=2)
     except OSError as error:
+        if _NO_SPACE.search(str(error)):
+            return _fail(f"the disk is full ({error}); free some space or choose another --out. {_INTACT}", status=1)
         return _fail(str(error), status=1)
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        cause = re.split(r"\. |\n", str(error))[0] or "on the host"
+        return _fail(f"out of memory ({cause}); lower --num-envs or give fewer clips. {_INTACT}", status=1)
     except KeyboardInterrupt:
-        return _fail("interrupted; earlier results are untouched", status=130)
+        return _fail(f"interrupted. {_INTACT}", status=130)
     return 0
 
 

@@ -14,6 +14,8 @@ from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
 
 # On an H100 the time of a step follows the env count down to the first of these, and falls slowly to the second.
 _FILLS_A_GPU, _FEWEST_ON_A_GPU = 2048, 8
+# Past this many constraint rows MuJoCo Warp takes another GPU solver, which rounds differently.
+_ROWS_OF_ONE_SOLVER = 512
 
 
 class Progress(NamedTuple):
@@ -127,9 +129,12 @@ def _smaller(size: int, device: torch.device) -> int:
 
 def _larger(room: Room, overflow: int) -> Room:
     """Contacts grow first and alone. A full pool voids innocent jobs, and these must keep their number of
-    constraint rows: past 512 rows MuJoCo Warp takes another GPU solver, which rounds differently."""
+    constraint rows, since it can decide the solver."""
     resource = "contacts" if overflow & CONTACT_OVERFLOW else "constraints"
+    size = 2 * getattr(room, resource)
+    if resource == "constraints" and room.constraints < _ROWS_OF_ONE_SOLVER:
+        size = min(size, _ROWS_OF_ONE_SOLVER)
     try:
-        return Room.model_validate(dict(room) | {resource: 2 * getattr(room, resource)})
+        return Room.model_validate(dict(room) | {resource: size})
     except ValueError:
         raise RuntimeError(f"episodes overflow even {room}, which is as much room as a robot can need") from None

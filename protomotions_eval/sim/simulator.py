@@ -47,8 +47,8 @@ _MAX_STATE = 1e6  # From about 1e7 rad/s MuJoCo Warp's solver stands still, and 
 class Room(Config):
     contacts: int = Field(35, gt=0, le=2048)
     """Contacts and candidate pairs per env, on average: the pool is shared."""
-    constraints: int = Field(256, gt=0, le=8192)
-    """Constraint rows of each env."""
+    constraints: int = Field(384, gt=0, le=8192)
+    """Constraint rows of each env. A G1 that stands has 112; one that lies on the floor can pass 256."""
 
 
 class Variability(NamedTuple):

@@ -39,7 +39,7 @@ class StagedStep:
 
     def __init__(self, data: mjw.Data) -> None:
         device = data.qpos.device
-        self._beside = wp.Stream(device) if device.is_cuda else None
+        self._beside = _side_stream(device)
         self._unordered = copy.copy(data)
         self._unordered.efc = copy.copy(data.efc)
         for name in _Rows.vars:  # type: ignore[attr-defined]
@@ -78,6 +78,10 @@ class StagedStep:
             wp.wait_stream(self._beside)
         mjw.solve(model, data)
         mjw.implicit(model, data)
+
+
+def _side_stream(device: wp.Device) -> wp.Stream | None:
+    return wp.Stream(device) if device.is_cuda else None
 
 
 @wp.struct

@@ -1,0 +1,91 @@
+"""A full disk, Ctrl-C and too little memory, in real processes."""
+
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+RELEASED = Path(__file__).with_name("released") / "0.1.0"
+CLIPS = ["--motions", RELEASED / "clips.motionlib"]
+SCORE = ["score", RELEASED / "last.safetensors", *CLIPS]
+TRAIN = ["train", Path(__file__).parents[1] / "configs/train.yaml", *CLIPS, "--num-envs", 4, "--device", "cpu"]
+TRAIN += ["--set", "network.hidden=[8]", "--set", "eval_every=1"]
+
+
+def start(out, *arguments, limit=None):
+    def prepare():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+        if limit is not None:
+            resource.setrlimit(limit[0], (limit[1], limit[1]))
+
+    command = [sys.executable, "-m", "protomotions_eval", *map(str, arguments), "--out", out]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=prepare)
+
+
+def ending(process):
+    errors = process.communicate(timeout=600)[1]
+    assert "Traceback" not in errors
+    return process.returncode, errors.splitlines()[-1] if errors else ""
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "tensorboard" not in path.parts}
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory):
+    out = tmp_path_factory.mktemp("scored")
+    assert ending(start(out, *SCORE))[0] == 0
+    return out, contents(out)
+
+
+def test_a_full_disk_leaves_the_earlier_result(scored):
+    out, before = scored
+    status, message = ending(start(out, *SCORE, "--max-steps", 3, limit=(resource.RLIMIT_FSIZE, 4000)))
+    assert status == 1 and message.startswith("error: the disk is full")
+    assert contents(out) == before
+
+
+def test_too_little_memory_leaves_the_earlier_result(scored):
+    out, before = scored
+    huge = [
+        "--device",
+        "cpu",
+        "--sim",
+        "warp",
+        "--num-envs",
+        4000,
+        "--repeats",
+        1000,
+        "--set",
+        "room.constraints=8192",
+    ]
+    status, message = ending(start(out, *SCORE, *huge, limit=(resource.RLIMIT_DATA, 4 * 10**9)))
+    assert status == 1 and message.startswith("error: out of memory") and "--num-envs" in message
+    assert contents(out) == before
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_too_little_gpu_memory_leaves_the_earlier_result(scored):
+    out, before = scored
+    huge = ["--num-envs", 262_144, "--repeats", 70_000, "--set", "room.constraints=8192"]
+    status, message = ending(start(out, *SCORE, *huge))
+    assert status == 1 and message.startswith("error: out of memory")
+    assert contents(out) == before
+
+
+def test_training_survives_ctrl_c_and_a_full_disk(tmp_path):
+    process = start(tmp_path, *TRAIN)
+    next(line for line in process.stdout if line.startswith("Epoch 2"))
+    process.send_signal(signal.SIGINT)
+    assert ending(process) == (130, "error: interrupted. Earlier results and checkpoints are intact.")
+
+    last = (tmp_path / "last.safetensors").read_bytes()
+    status, message = ending(start(tmp_path, *TRAIN, limit=(resource.RLIMIT_FSIZE, len(last) // 2)))
+    assert status == 1 and message.startswith("error: the disk is full")
+    assert (tmp_path / "last.safetensors").read_bytes() == last
+    assert not list(tmp_path.glob(".writing-*"))
