@@ -6,17 +6,18 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 
-from motion_lib.demo import demo_clips
+from motion_lib.clip import root_rotation
 from motion_lib.skeleton import ROOT_QPOS
-from protomotions_eval.tasks.expert import CHUNK_STEPS, Expert, ease
+from protomotions_eval.tasks import gait
+from protomotions_eval.tasks.expert import CHUNK_STEPS, Expert
 from protomotions_eval.tasks.protocol import FPS, heading_of
 from protomotions_eval.tasks.scene import Look, Prop, Scene, Stage
 from protomotions_eval.tasks.task import Goal, Task, World
 
-_RADIUS = 0.35  # m
-_AHEAD, _ASIDE = (2.5, 3.1), 1.2  # m
+_RADIUS = 0.45  # m
+_AHEAD, _ASIDE = (3.0, 3.6), 1.4  # m
 _BOX = (0.16, 0.16, 0.2)  # Half lengths, m.
-_OBSTACLES = {"box": 0.0, "left_box": 1.6, "right_box": -1.6}  # m to the left of the first.
+_OBSTACLES = {"box": 0.0, "left_box": 1.8, "right_box": -1.8}  # m to the left of the first.
 _DECOYS = {"blue_zone": (0.15, 0.45, 0.85), "yellow_zone": (0.8, 0.75, 0.1)}
 _FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
 
@@ -24,7 +25,7 @@ _FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
 def _arrange(stage: Stage) -> None:
     x, y = stage.uniform("zone_x", *_AHEAD), stage.uniform("zone_y", -_ASIDE, _ASIDE)
     stage.put("zone", (x, y, 0))
-    share = stage.uniform("box_along", 0.45, 0.55)
+    share = stage.uniform("box_along", 0.4, 0.5)
     offset, heading = stage.uniform("box_aside", -0.25, 0.25), stage.uniform("box_heading", -math.pi / 4, math.pi / 4)
     for box, aside in _OBSTACLES.items():
         stage.put(box, (share * x, share * y + offset + aside, _BOX[2]), heading)
@@ -38,35 +39,34 @@ def _distance(world: World) -> torch.Tensor:
     return torch.maximum(left, right) - _RADIUS
 
 
-_GAIT_START, _GAIT_CYCLE = 142, slice(142, 198)  # Frames of the walk: after these, it repeats itself.
-_SKIPPED_REST = 10
-_BERTH = 0.55  # m from the centre of a box.
-_TURN_GAIN, _MAX_TURN = 2.0, 0.6  # 1/s, rad/s
+_BERTH = 0.6  # m from the centre of a box.
+_TURN_GAIN, _MAX_TURN = 2.0, 1.0  # 1/s, rad/s
+_MAX_SPEED, _BRAKING = 0.7, 0.7  # m/s, and m/s for each metre that is left.
+_PACE_GAIN, _PACES = 0.6, (-0.2, 1.2)  # Per chunk, for each m/s that the robot is too slow.
 
 
 class NavigateExpert(Expert):
-    """Plays a straight walk, and turns it towards the zone or along the tangent of the box that is in the way."""
+    """Walks towards the zone, or along the tangent of the box that is in the way. It slows down for turns.
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        walk = next(clip.qpos for clip in demo_clips(self.robot) if clip.name == "walk_forward")
-        # Frames hold the root's move in place of its position.
-        walk = np.hstack([np.diff(walk[:, :2], axis=0, prepend=walk[:1, :2]), walk[:, 2:]])
-        cycles = np.tile(walk[_GAIT_CYCLE], (task.steps // (_GAIT_CYCLE.stop - _GAIT_START) + 1, 1))
-        self._gait = np.vstack([walk[_SKIPPED_REST:_GAIT_START], cycles])
-        settling = ease(np.arange(CHUNK_STEPS) / CHUNK_STEPS)[:, None]
-        self._gait[:CHUNK_STEPS] += (1 - settling) * (task.embodiment.start_qpos - self._gait[:CHUNK_STEPS])
+    Trackers make different speeds of one walk, so it raises or lowers its pace by what it measures.
+    """
 
     def plan(self, world: World) -> np.ndarray:
-        last, age = world.state.ref_qpos.numpy(), world.state.age.numpy()[:, None]
-        error = _wrapped(self._course(world) - heading_of(world.state.qpos.numpy()))
-        turn = (_TURN_GAIN * error).clip(-_MAX_TURN, _MAX_TURN)[:, None] / FPS
-        headings = heading_of(last)[:, None] + turn * np.arange(1, CHUNK_STEPS + 1)
+        qpos, qvel, last = (tensor.numpy() for tensor in (world.state.qpos, world.state.qvel, world.state.ref_qpos))
+        heading, ahead = heading_of(qpos), np.arange(1, CHUNK_STEPS + 1)
+        error = _wrapped(self._course(world) - heading)
+        turn = (_TURN_GAIN * error).clip(-_MAX_TURN, _MAX_TURN)
+        headings = heading_of(last)[:, None] + turn[:, None] * ahead / FPS
 
-        frames = self._gait[age + np.arange(CHUNK_STEPS)]
-        turns = Rotation.from_rotvec(headings.reshape(-1, 1) * [0, 0, 1])
-        moves = turns.apply(frames[..., :3].reshape(-1, 3)).reshape(*headings.shape, 3)
-        frames[..., :2] = last[:, None, :2] + moves[..., :2].cumsum(axis=1)
+        way_left = np.linalg.norm(world.prop("zone").numpy()[:, :2] - qpos[:, :2], axis=1)
+        wanted = np.minimum(_BRAKING * way_left, _MAX_SPEED) * np.maximum(np.cos(error), 0) ** 2
+        speed, pace = qvel[:, 0] * np.cos(heading) + qvel[:, 1] * np.sin(heading), gait.pace_of(last)
+        paces = (pace[:, None] + _PACE_GAIN * (wanted - speed)[:, None] * ahead / CHUNK_STEPS).clip(*_PACES)
+
+        frames = gait.walk(self.task.embodiment, world.state.age.numpy()[:, None] + ahead, paces)
+        directions = np.stack([np.cos(headings), np.sin(headings)], axis=-1)
+        frames[..., :2] = last[:, None, :2] + (frames[..., :1] * directions).cumsum(axis=1)
+        turns = Rotation.from_rotvec(headings.reshape(-1, 1) * [0, 0, 1]) * root_rotation(np.concatenate(frames))
         frames[..., 3:ROOT_QPOS] = turns.as_quat(scalar_first=True).reshape(*headings.shape, 4)
         return frames
 
@@ -88,8 +88,8 @@ def _wrapped(angles: np.ndarray) -> np.ndarray:
 
 _ZONE = {
     "disc": Look("cylinder", (_RADIUS, 0.003), (0.1, 0.75, 0.15)),
-    "square": Look("box", (0.31, 0.31, 0.003), (0.05, 0.55, 0.2)),
-    "mat": Look("box", (0.27, 0.35, 0.003), (0.3, 0.8, 0.25)),
+    "square": Look("box", (0.4, 0.4, 0.003), (0.05, 0.55, 0.2)),
+    "mat": Look("box", (0.35, 0.45, 0.003), (0.3, 0.8, 0.25)),
 }
 _BOXES = {
     "cardboard": Look("box", _BOX, (0.7, 0.45, 0.22)),
@@ -106,6 +106,6 @@ NAVIGATE = Task(
         _arrange,
     ),
     goal=Goal(_distance),
-    seconds=14.0,
+    seconds=12.0,
     expert=NavigateExpert,
 )
