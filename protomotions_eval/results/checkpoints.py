@@ -16,8 +16,10 @@ from protomotions_eval.results.stored import StoredResult, load_result, read_ver
 SWEEP_FILE = "sweep.json"
 _SWEEP_VERSION = 1
 
-ALLOWABLE = ("engine", "robot", "physics_timestep", "max_steps", "start_lift", "task")
+ALLOWABLE = ("engine", "robot", "physics_timestep", "max_steps", "start_lift", "tracker", "lookahead", "camera")
 """Settings that must agree, unless the difference between them is what the user wants to measure."""
+# The rest of a task's provenance describes the policy, as its image size does.
+_TASK_SETTINGS = {"tracker": "tracker_sha256", "lookahead": "lookahead", "camera": "camera"}
 
 
 class _Sweep(BaseModel):
@@ -103,9 +105,9 @@ def load_checkpoint(checkpoint: Checkpoint, rule: str | None) -> dict[str, Poole
 def settings_of(summary: dict[str, Any], rule: str | None) -> dict[str, Any]:
     """All that decides a verdict besides the policy, the clips and the seed."""
     origin, rule = summary["provenance"], rule or summary["rule"]
-    evaluator = origin["evaluator"]
+    evaluator, task = origin["evaluator"], origin.get("task")
     return {
-        "task": origin.get("task"),
+        "task": task and task["name"],
         "rule": rule,
         "limits": [criterion["limits"] for criterion in evaluator["criteria"] if criterion["name"] == rule],
         "mode": evaluator["mode"],
@@ -116,6 +118,7 @@ def settings_of(summary: dict[str, Any], rule: str | None) -> dict[str, Any]:
         "engine": origin["engine"],
         "control_fps": origin["contract"]["control_fps"],
         "physics_timestep": origin.get("physics_timestep"),
+        **{key: task.get(source) for key, source in _TASK_SETTINGS.items() if task},
     }
 
 

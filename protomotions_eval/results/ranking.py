@@ -190,4 +190,5 @@ def paired(mode: dict[str, Any], label: str, against: str) -> dict[str, Any] | N
 
 def _origin(provenance: dict[str, Any]) -> dict[str, Any]:
     keys = ("checkpoint", "checkpoint_sha256", "engine", "device", "commit", "repeatable")
-    return {key: provenance.get(key) for key in keys} | {"action_ema": provenance["evaluator"].get("action_ema")}
+    own = {"action_ema": provenance["evaluator"].get("action_ema"), "task": provenance.get("task")}
+    return {key: provenance.get(key) for key in keys} | own

@@ -60,6 +60,10 @@ class _Contract(_Shape):
     control_fps: PositiveFloat
 
 
+class _Task(_Shape):
+    name: str
+
+
 class _Provenance(_Shape):
     checkpoint: str | None
     engine: str
@@ -68,6 +72,7 @@ class _Provenance(_Shape):
     repeatable: bool
     evaluator: _Evaluator
     contract: _Contract
+    task: _Task | None = None
 
 
 class _Effort(_Shape):
@@ -165,7 +170,7 @@ def _read_episodes(path: Path, summary: dict[str, Any], metrics: bool) -> dict[s
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         header, separator, rows = _table(file)
         known = {name.lower(): name for name in (*required, "failure_body")}
-        header = [name if name in required else known.get(name.lower(), name) for name in header]
+        header = [name if name in required else known.get(name.lower(), _as_condition(name)) for name in header]
         if missing := [name for name in required if name not in header]:
             raise InputError(f"it has no column {missing[0]!r}; {_RESTORE}")
         if twice := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
@@ -180,6 +185,12 @@ def _read_episodes(path: Path, summary: dict[str, Any], metrics: bool) -> dict[s
     if not parts["clip"]:
         raise InputError(f"it has no episodes; {_RESTORE}")
     return {name: np.concatenate(_of_one_kind(chunks)) for name, chunks in parts.items()}
+
+
+def _as_condition(name: str) -> str:
+    """Undoes a change of case, which shows in the prefix."""
+    changed = name.lower().startswith(CONDITION_PREFIX) and not name.startswith(CONDITION_PREFIX)
+    return name.lower() if changed else name
 
 
 def _table(file: Iterator[str]) -> tuple[list[str], str, Iterator[tuple[int, list[str]]]]:
@@ -230,7 +241,7 @@ def _parsed(name: str, cells: Sequence[str], lines: Sequence[int], separator: st
     elif known and field in ("repeat", "steps", "steps_total"):
         kind, convert = int, count
     try:
-        if kind is not bool:
+        if kind is float or (kind is int and "".join(cells).isdecimal()):
             return np.fromiter(map(kind, cells), kind, len(cells))
     except (ValueError, OverflowError):
         pass  # The file has empty cells, or a spreadsheet's spelling.

@@ -11,7 +11,7 @@ from protomotions_eval.results.checkpoints import SWEEP_FILE, find_checkpoints
 from protomotions_eval.results.files import write_atomically
 from protomotions_eval.results.ranking import Comparison, paired, rank
 from protomotions_eval.results.report.page import COLOURS, PAGE, link, media_of, render, sensitivity_plots
-from protomotions_eval.results.report.result import task_name, write_report
+from protomotions_eval.results.report.result import write_report
 from protomotions_eval.results.report.table import MAX_ROWS, Table
 
 _TABLE_CHECKPOINTS = 12
@@ -53,7 +53,7 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
         for name, mode in summary["modes"].items()
     }
     settings = next((mode["settings"] for mode in modes.values()), None)
-    task = task_name(settings and settings["task"])
+    task = settings and settings["task"]
     page = render(
         "comparison.html",
         kind=kind,

@@ -13,7 +13,7 @@ from protomotions_eval.results.result import Result
 from protomotions_eval.results.sensitivity import sensitivity
 from protomotions_eval.results.stored import StoredResult, load_result
 
-_HEADLINE_METRICS = ("global_pos_error", "local_pos_error", "joint_error")
+_HEADLINE_METRICS = ("goal_distance", "local_pos_error", "global_pos_error", "joint_error")
 _ALL_COLUMNS_UP_TO = 20_000  # Rows. Beyond, the other columns would make up most of the page.
 
 
@@ -33,9 +33,9 @@ def write_report(folder: str | Path, result: Result | StoredResult | None = None
         title=PurePath(origin["checkpoint"] or "").name or folder.resolve().name,
         summary=summary,
         origin=origin,
-        task=task_name(origin.get("task")),
+        task=origin.get("task"),
         limits={criterion["name"]: criterion["limits"] for criterion in origin["evaluator"]["criteria"]},
-        headline_metrics=[name for name in _HEADLINE_METRICS if name in summary["metrics"]],
+        headline_metrics=_headline_metrics(summary),
         failures=failure_charts(columns),
         sensitivity=sensitivity_plots([("", 0, sensitivity(columns["success"], clips, stored.conditions))]),
         media=media,
@@ -45,9 +45,8 @@ def write_report(folder: str | Path, result: Result | StoredResult | None = None
     return folder / PAGE
 
 
-def task_name(task: Any) -> str | None:
-    """Of a provenance's `task`, which a tracker's result lacks."""
-    return None if task is None else str(task.get("name", "task") if isinstance(task, dict) else task)
+def _headline_metrics(summary: dict[str, Any]) -> list[str]:
+    return [name for name in _HEADLINE_METRICS if summary["metrics"].get(name, {}).get("mean") is not None]
 
 
 def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str, Any]]) -> dict[str, Any]:
@@ -61,7 +60,7 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
         table.add("All repeats", "rate", (np.bincount(clips, success) / np.bincount(clips))[clips])
     verdict = table.add("Result", "verdict", np.where(success, "success", "failure"))
     table.choose_by(verdict, "All results")
-    table.add("Time used" if is_task else "Progress", "timeline", columns["progress"])
+    table.add("Progress", "timeline", columns["progress"])
     table.add("Ended at", "seconds", columns["steps"] / fps, unit="s")
     table.add("Limit" if is_task else "Length", "seconds", columns["steps_total"] / fps, unit="s")
     for title, name, menu in (("Reason", "failure", "reason"), ("Body", "failure_body", "body")):
@@ -69,16 +68,11 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
             table.choose_by(table.add(title, "text", columns[name]), f"Any {menu}")
     if (videos := _videos(columns, media)) is not None:
         table.add("Video", "video", videos)
-    whole = len(success) <= _ALL_COLUMNS_UP_TO
-    for name in sorted(summary["metrics"], key=lambda name: name not in _HEADLINE_METRICS):
-        if name in columns and (whole or name in _HEADLINE_METRICS):
-            table.add(
-                name,
-                "number",
-                columns[name],
-                unit=summary["metrics"][name]["unit"],
-                optional=is_task or name != "local_pos_error",
-            )
+    whole, headline = len(success) <= _ALL_COLUMNS_UP_TO, _headline_metrics(summary)
+    for name in dict.fromkeys([*headline, *summary["metrics"]] if whole else headline):
+        if name in columns:
+            unit = summary["metrics"][name]["unit"]
+            table.add(name, "number", columns[name], unit=unit, optional=name not in headline[:1])
     for rule in list(summary["rules"])[1:]:
         table.add(rule, "verdict", np.where(columns[f"success/{rule}"], "success", "failure"), optional=True)
     if (columns["defects"] != "").any():
