@@ -16,6 +16,7 @@ import numpy as np
 
 import protomotions_eval as pe
 from motion_lib.demo import demo_clips
+from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.results.compare import compare
 from protomotions_eval.results.files import save_result
 from protomotions_eval.results.report import write_report
@@ -56,10 +57,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clips", type=int, nargs="+", default=[59, 14_222, 142_220])
     counts = parser.parse_args().clips
-    result = pe.score(SHIPPED_TRACKER, demo_clips(), mode="execution", repeats=8, max_steps=50, sim="mujoco")
-    print(
-        "| Clips | Result files (s) | Report (s) | Page (MB) | Load (s) | Compare two (s) |", "|---" * 6 + "|", sep="\n"
-    )
+    result = pe.score(SHIPPED_TRACKER, demo_clips(pe.g1()), mode="execution", repeats=8, max_steps=50, sim="mujoco")
+    print("| Clips | Result files (s) | Report (s) | Page (MB) | Load (s) | Compare two (s) |")
+    print("|---" * 6 + "|")
     for count in counts:
         with tempfile.TemporaryDirectory() as scratch:
             first, second, out = (Path(scratch, name) for name in ("first", "second", "out"))

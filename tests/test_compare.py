@@ -216,8 +216,6 @@ def test_the_exit_status_tells_a_regression_from_bad_input(tmp_path, monkeypatch
 def test_the_command_needs_no_torch_and_prints_names_as_text(tmp_path):
     for name, success in (("[red]a", [1, 0]), ("b", [0, 1])):
         saved(tmp_path / name, success, names=["\x1b[2Jx", "y\udcff"])
-    program = (
-        "import sys; from protomotions_eval.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    )
+    program = "import sys; from protomotions_eval.cli import main; main(); assert 'torch' not in sys.modules"
     shown = subprocess.check_output([sys.executable, "-c", program, "compare", "[red]a", "b"], cwd=tmp_path, text=True)
     assert r"against [red]a, b gained 1 (y\udcff) and lost 1 (\x1b[2Jx)" in shown

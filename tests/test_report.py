@@ -42,11 +42,10 @@ def visit(browser, tmp_path):
         page.on(event, lambda it: complaints.append(it))
 
     def check(request):
-        own = request.url.startswith(tmp_path.as_uri()) and (
-            request.is_navigation_request() or "/media/" in request.url
-        )
-        if not own and not request.url.startswith("data:"):  # Chromium's own video controls are such pictures.
-            complaints.append(request.url)
+        url = request.url
+        own = url.startswith(tmp_path.as_uri()) and (request.is_navigation_request() or "/media/" in url)
+        if not own and not url.startswith("data:"):  # Chromium's own video controls are such pictures.
+            complaints.append(url)
 
     def visit(path):
         page.goto(path.as_uri())
@@ -217,7 +216,7 @@ def test_a_sweeps_page_ranks_lists_errors_and_links_its_runs_after_a_move(tmp_pa
 def test_pages_with_little_to_show(tmp_path, visit):
     assert visit(write_report(shutil.copytree(RELEASED, tmp_path / "old"))).inner_text(".headline") == "50.0%"
     assert visit(write_report(saved(tmp_path / "one", [1]))).locator("#failures").count() == 0
-    assert visit(write_report(saved(tmp_path / "near", np.arange(4000) > 0))).inner_text(".headline") == "99.97%"
+    assert visit(write_report(saved(tmp_path / "near", np.arange(5000) > 0))).inner_text(".headline") == "99.98%"
     compare([tmp_path / "one", tmp_path / "one"], out=tmp_path / "same")
     assert visit(tmp_path / "same/report.html").inner_text("#shown") == "No rows"
     assert "no weights" in visit(write_sweep_report(saved_sweep(tmp_path, {}, errors={"a": "no weights"}))).content()

@@ -57,9 +57,8 @@ def test_names_come_back_exactly(tmp_path_factory, names):
 
 def test_a_text_condition_stays_text_where_a_long_stretch_is_empty(tmp_path):
     light = np.array([""] * 4500 + ["dim"])
-    assert load_result(saved(tmp_path, [1] * 4501, conditions={"light": light})).conditions["light"].tolist() == [
-        *light
-    ]
+    stored = load_result(saved(tmp_path, [1] * 4501, conditions={"light": light}))
+    assert stored.conditions["light"].tolist() == light.tolist()
 
 
 SPREADSHEETS = {
