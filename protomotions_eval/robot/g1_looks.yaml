@@ -15,13 +15,12 @@ primitives:
   left_hip_pitch_link:
     - {material: black, type: capsule, size: [0.042], fromto: [0, 0.025, -0.002, 0, 0.054, -0.03]}
   left_hip_roll_link:
-    - {material: black, type: cylinder, size: [0.036], fromto: [-0.03, 0, 0, 0.082, 0, 0]}
-    - {material: silver, type: cylinder, size: [0.047], fromto: [0.012, 0, 0, 0.076, 0, 0]}
-    - {material: silver, type: capsule, size: [0.047], fromto: [0.032, 0, -0.03, 0.026, 0, -0.095]}
-    - {material: black, type: cylinder, size: [0.045], fromto: [0.025, 0, -0.1, 0.025, 0, -0.135]}
+    - {material: black, type: cylinder, size: [0.038], fromto: [-0.04, 0, 0, 0.01, 0, 0]}
+    - {material: silver, type: capsule, size: [0.049], fromto: [0.031, 0, -0.002, 0.025, 0, -0.112]}
+    - {material: black, type: cylinder, size: [0.0495], fromto: [0.025, 0, -0.12, 0.025, 0, -0.128]}
   left_hip_yaw_link:
     - {material: silver, type: cylinder, size: [0.049], fromto: [0, 0, -0.004, 0, 0, -0.03]}
-    - {material: silver, type: sphere, size: [0.049], pos: [0, 0, -0.03]}
+    - {material: silver, type: ellipsoid, size: [0.049, 0.049, 0.07], pos: [0, 0, -0.03]}
     - {material: silver, type: capsule, size: [0.045], fromto: [0, 0, -0.04, -0.055, -0.002, -0.155]}
     - {material: silver, type: cylinder, size: [0.048], fromto: [-0.078, -0.04, -0.177, -0.078, 0.036, -0.177]}
   left_knee_link:
@@ -42,11 +41,10 @@ primitives:
     - {material: black, type: cylinder, size: [0.04], fromto: [0, 0, 0, 0, 0, 0.055]}
   torso_link:
     # A slab with round edges, which widens towards the shoulders.
-    - {material: silver, type: capsule, size: [0.066], fromto: [0.006, 0.016, 0.06, 0.006, 0.04, 0.238], pair: true}
+    - {material: silver, type: capsule, size: [0.066], fromto: [0.006, 0.028, 0.055, 0.006, 0.04, 0.238], pair: true}
     - {material: silver, type: capsule, size: [0.066], fromto: [0.006, -0.04, 0.238, 0.006, 0.04, 0.238]}
-    - {material: silver, type: capsule, size: [0.066], fromto: [0.006, -0.016, 0.06, 0.006, 0.016, 0.06]}
-    - {material: silver, type: box, size: [0.066, 0.02, 0.089], pos: [0.006, 0, 0.149]}
-    - {material: silver, type: box, size: [0.066, 0.034, 0.045], pos: [0.006, 0, 0.193]}
+    - {material: silver, type: capsule, size: [0.066], fromto: [0.006, -0.028, 0.055, 0.006, 0.028, 0.055]}
+    - {material: silver, type: box, size: [0.066, 0.034, 0.09], pos: [0.006, 0, 0.148]}
     - {material: black, type: box, size: [0.002, 0.034, 0.005], pos: [0.072, 0, 0.225]}
     - {material: black, type: box, size: [0.006, 0.036, 0.06], pos: [-0.06, 0, 0.17]}
     # The collar, the neck, and the head with its lit visor.
@@ -55,7 +53,7 @@ primitives:
     - {material: black, type: ellipsoid, size: [0.069, 0.057, 0.056], pos: [0.006, 0, 0.433]}
     - {material: black, type: ellipsoid, size: [0.054, 0.05, 0.066], pos: [0.012, 0, 0.407]}
     - {material: lamp, type: ellipsoid, size: [0.042, 0.047, 0.057], pos: [0.034, 0, 0.412]}
-    - {material: visor, type: ellipsoid, size: [0.042, 0.044, 0.054], pos: [0.04, 0, 0.412]}
+    - {material: visor, type: ellipsoid, size: [0.042, 0.045, 0.055], pos: [0.038, 0, 0.412]}
   left_shoulder_pitch_link:
     - {material: black, type: cylinder, size: [0.034], fromto: [0, -0.015, 0, 0, 0.02, 0]}
   left_shoulder_roll_link:

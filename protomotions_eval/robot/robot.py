@@ -57,6 +57,13 @@ class Robot(Skeleton):
     def body_indices(self, names: Sequence[str]) -> list[int]:
         return [self.body_index(name) for name in names]
 
+    def body_positions(self, qpos: np.ndarray) -> np.ndarray:
+        """[bodies, 3] in the world, for one pose."""
+        data = mujoco.MjData(self.model)
+        data.qpos[:] = qpos
+        mujoco.mj_kinematics(self.model, data)
+        return np.array([*data.xpos[1:], *(data.site(name).xpos for name in self.description.extra_bodies)])
+
     def with_gains(self, stiffness: np.ndarray | None, damping: np.ndarray | None) -> mujoco.MjModel:
         """A copy of the model with these servo gains, in the robot's joint order. None keeps the model's."""
         model = copy.copy(self.model)

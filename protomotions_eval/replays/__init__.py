@@ -1,0 +1,1 @@
+"""Videos of scored episodes. An episode repeats exactly, so it is played again instead of being recorded."""
