@@ -17,14 +17,21 @@ from protomotions_eval.rendering.renderer import Renderer
 from protomotions_eval.robot.robot import Robot
 
 GHOST_RGB = (0, 150, 255)
-_GHOST_OPACITY = 0.55
+_GHOST_OPACITY = 0.65
 _CAMERA = "studio"
 _FOVY, _PITCH = np.radians(30), np.radians(16)  # The horizon stays just above the picture.
 _CAMERA_AXES = Rotation.from_euler("x", np.pi / 2 - _PITCH)  # It looks along +y, and +x is to its right.
 _FACING = np.radians(-65)  # A three-quarter view, turned towards the ghost.
 _SMOOTHING = 0.35  # s
-# In heights of the robot's root, so that a robot of any size fills the picture alike.
-_DISTANCE, _GAP, _AIM_HEIGHT = 5.6, 1.6, 1.0
+
+_AMBIENT, _HEADLIGHT, _SUN = 0.38, 0.3, 0.6
+_SUN_DIRECTION = (0.38, 0.42, -0.824)
+_TILES = np.array([[0.72, 0.735, 0.76], [0.655, 0.67, 0.7]])
+_LIT_TILES = 255 * _TILES * (_AMBIENT + _HEADLIGHT * np.sin(_PITCH) - _SUN * _SUN_DIRECTION[2])
+_HAZE = 0.12, 0.5  # The floor is plain down to the first share of the picture's height, and clear from the second.
+# In lengths of the robot's reach, so that a robot of any size fills the picture alike.
+_DISTANCE, _GAP, _AIM_HEIGHT = 5.0, 1.55, 0.92
+_JUMP = 0.25  # The camera rises with roots that are more than this above its aim.
 
 
 class _Quality(NamedTuple):
@@ -49,10 +56,12 @@ class Studio:
 
     def __init__(self, robot: Robot, device: torch.device, meshes: Path | None = None) -> None:
         self._robot, self._device, self._quality = robot, device, _QUALITIES[device.type]
-        self._scale = _root_height(robot)
+        self._scale = _reach(robot)
         (height, width), oversampling, worlds = self._quality
         view = _CAMERA, (height * oversampling, width * oversampling), worlds, device
-        self._scene = Renderer(_scene(dressed(robot, meshes)), *view, background=(0.8, 0.83, 0.87))
+        self._scene = Renderer(
+            _scene(dressed(robot, meshes)), *view, background=(_LIT_TILES.mean(axis=0) / 255).tolist()
+        )
         self._ghost = Renderer(_ghost(dressed(robot, meshes)), *view, use_shadows=False)
 
     def film(self, qpos: np.ndarray, ref_qpos: np.ndarray, fps: float) -> Iterator[Frame]:
@@ -64,7 +73,7 @@ class Studio:
         aside = np.array([_GAP * self._scale, 0, 0])
         ghost[:, :2] += (path - ref_path + aside)[:, :2]
         aim = path + aside / 2
-        aim[:, 2] = np.maximum((path[:, 2] + ref_path[:, 2]) / 2, _AIM_HEIGHT * self._scale)
+        aim[:, 2] = np.maximum((path[:, 2] + ref_path[:, 2]) / 2 - _JUMP * self._scale, _AIM_HEIGHT * self._scale)
         cameras = aim + _CAMERA_AXES.apply([0, 0, _DISTANCE * self._scale])
 
         for start in range(0, len(robot), self._quality.frames_at_once):
@@ -75,9 +84,10 @@ class Studio:
     def _draw(self, *poses: np.ndarray) -> np.ndarray:
         robot, ghost, cameras = (torch.as_tensor(it, dtype=torch.float32, device=self._device) for it in poses)
         images, layer = self._scene.render(robot, cameras[:, None]), self._ghost.render(ghost, cameras[:, None])
+        _add_haze(images)
         covered = layer[..., 2] > 0
         shade, colour = layer[covered][:, :1] / 255, torch.tensor(GHOST_RGB, device=self._device)
-        lit = torch.lerp(0.55 * colour, colour + 0.45 * (255 - colour), shade)
+        lit = torch.lerp(0.3 * colour, colour + 0.55 * (255 - colour), shade)
         images[covered] = torch.lerp(images[covered].float(), lit, _GHOST_OPACITY).to(torch.uint8)
         if (rays := self._quality.oversampling) > 1:
             images = images.unflatten(2, (-1, rays)).unflatten(1, (-1, rays)).float().mean((2, 4)).to(torch.uint8)
@@ -90,15 +100,26 @@ class Studio:
         return np.stack([width / 2 + right * pixels_per_metre, height / 2 - up * pixels_per_metre], axis=1)
 
 
-def _root_height(robot: Robot) -> float:
-    """Above the soles, with every joint at zero. A robot that squats in that pose still gets room for its limbs."""
+def _add_haze(images: torch.Tensor) -> None:
+    """Fades the far tiles, which would flicker. No pixel moves by more than their contrast, so the robot is spared."""
+    plain, clear = (round(share * images.shape[1]) for share in _HAZE)
+    far = images[:, :clear].float()
+    weight = far.new_tensor(np.interp(np.arange(clear), [plain, clear], [1, 0]))[:, None, None]
+    middle, contrast = far.new_tensor(_LIT_TILES.mean(axis=0)), float(np.ptp(_LIT_TILES, axis=0).max() / 2 + 2)
+    images[:, :clear] = (far - weight * (far - middle).clamp(-contrast, contrast)).round()
+
+
+def _reach(robot: Robot) -> float:
+    """From the root to the farthest link, with every joint at zero. For a humanoid, about the length of a leg."""
     offsets = robot.link_offsets(np.zeros((1, len(robot.joint_names))))[0]
     return float(np.linalg.norm(offsets, axis=1).max())
 
 
 def _turned_to_camera(qpos: np.ndarray, ref_qpos: np.ndarray) -> list[np.ndarray]:
     """Both motions, turned alike about the vertical, so that the reference mostly shows its front."""
-    left = root_rotation(ref_qpos).apply([0, 1, 0]).mean(axis=0)  # Unlike the front, it stays level in a bow or a crawl.
+    left = (
+        root_rotation(ref_qpos).apply([0, 1, 0]).mean(axis=0)
+    )  # Unlike the front, it stays level in a bow or a crawl.
     turn = Rotation.from_euler("z", _FACING - np.arctan2(-left[0], left[1]))
     turned = []
     for poses in (qpos, ref_qpos):
@@ -109,7 +130,7 @@ def _turned_to_camera(qpos: np.ndarray, ref_qpos: np.ndarray) -> list[np.ndarray
 
 
 def _scene(spec: mujoco.MjSpec) -> mujoco.MjModel:
-    _set_up(spec, ambient=[0.38] * 3, diffuse=[0.26] * 3)
+    _set_up(spec, ambient=[_AMBIENT] * 3, diffuse=[_HEADLIGHT] * 3)
     for geom in spec.worldbody.geoms:
         if geom.type == mujoco.mjtGeom.mjGEOM_PLANE:
             geom.group = HIDDEN
@@ -117,8 +138,8 @@ def _scene(spec: mujoco.MjSpec) -> mujoco.MjModel:
         name="studio/tiles",
         type=mujoco.mjtTexture.mjTEXTURE_2D,
         builtin=mujoco.mjtBuiltin.mjBUILTIN_CHECKER,
-        rgb1=[0.86, 0.88, 0.91],
-        rgb2=[0.80, 0.825, 0.865],
+        rgb1=_TILES[0],
+        rgb2=_TILES[1],
         width=128,
         height=128,
     )
@@ -128,7 +149,7 @@ def _scene(spec: mujoco.MjSpec) -> mujoco.MjModel:
         type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], material=floor.name, rgba=[0.5, 0.5, 0.5, 1], group=0
     )
     sun = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL
-    spec.worldbody.add_light(type=sun, dir=[0.38, 0.42, -0.82], diffuse=[0.6, 0.59, 0.56], specular=[0.5] * 3)
+    spec.worldbody.add_light(type=sun, dir=_SUN_DIRECTION, diffuse=[_SUN] * 3, specular=[0.5] * 3)
     return spec.compile()
 
 

@@ -25,8 +25,10 @@ _VIDEO_FPS = 25
 
 
 class Filmer:
-    """Attributes:
-    fps: Of the videos, which run in real time: the control rate over a whole number.
+    """Films takes of one robot under one config.
+
+    Attributes:
+        fps: Of the videos, which run in real time: the control rate over a whole number.
     """
 
     def __init__(self, robot: Robot, config: "ScoreConfig", control_fps: float, meshes: Path | None = None) -> None:

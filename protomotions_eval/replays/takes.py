@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ class Take(NamedTuple):
     frames go on for the `AFTERMATH`, as far as the clip lasts and the world is finite."""
     ref_qpos: np.ndarray
     """The whole clip."""
+    provenance: dict[str, Any]
 
 
 def play_again(
@@ -71,14 +72,14 @@ class _Replayer(MimicEvaluator):
         self._last_frames = dict.fromkeys(jobs, 0)
         self._aftermath = round(AFTERMATH * self.motion_lib.fps)
         self.on_progress = self._watch
-        played = self.evaluate_jobs(np.unique(jobs))[0].episodes
+        result = self.evaluate_jobs(np.unique(jobs))[0]
 
-        columns, takes = played.columns(), []
-        order = self.table.job(played.motion_ids, 0, played.repeats).tolist()
+        columns, takes = result.episodes.columns(), []
+        order = self.table.job(result.episodes.motion_ids, 0, result.episodes.repeats).tolist()
         for job, reference in zip(jobs, references, strict=True):
             row = Row.at(columns, order.index(job))
             last = min(self._last_frames[job], row.last_step + self._aftermath)
-            takes.append(Take(row, self._poses[job][: last + 1], reference))
+            takes.append(Take(row, self._poses[job][: last + 1], reference, result.provenance))
         return takes
 
     def _start_recording(self) -> None:

@@ -64,7 +64,9 @@ def write_take(filmer: Filmer, row: Row, take: Take, path: Path, seconds: float 
     """A take that is not the row's episode says so on every frame, and its item points at no row."""
     steps, title = filmer.steps_shown(take, seconds), filmer.title(row)
     caption, difference = filmer.caption(take, steps), row.difference(take.row)
-    write_video(path, filmer.frames(take, steps, f"NOT THE SCORED EPISODE: {title}" if difference else title), filmer.fps)
+    write_video(
+        path, filmer.frames(take, steps, f"NOT THE SCORED EPISODE: {title}" if difference else title), filmer.fps
+    )
     if difference:
         return MediaItem(file=path.name, caption=f"Another episode of {title}: {difference}. {caption}")
     return MediaItem(file=path.name, caption=caption, clip=row.clip, repeat=row.repeat, success=not row.failure)
