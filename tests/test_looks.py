@@ -32,7 +32,7 @@ def shown(model):
 
 def is_ghost(image):
     """Far bluer than the floor and its shadows."""
-    return image[..., 2].astype(int) - image[..., 0] > 75
+    return image[..., 2].astype(int) - image[..., 0] > 45
 
 
 def is_black(image):

@@ -65,7 +65,10 @@ def scored(tmp_path, monkeypatch):
     return score
 
 
-@pytest.mark.parametrize("settings", [{}, {"stop_at_failure": False, "max_steps": 90, "action_ema": 0.5}])
+@pytest.mark.parametrize(
+    ("sim", "settings"),
+    [("mujoco", {}), ("warp", {}), ("mujoco", {"stop_at_failure": False, "max_steps": 90, "action_ema": 0.5})],
+)
 def test_episodes_played_again_in_one_batch_have_their_rows(sim, settings):
     policy, library = recurrent_policy(), pe.MotionLib([toppling(0), *mixed_clips(3)[1:]], 50.0)
     config = pe.ScoreConfig(sim=sim, mode="execution", repeats=3, seed=7, criteria="fall,phc", **settings)
@@ -87,6 +90,15 @@ def test_episodes_played_again_in_one_batch_have_their_rows(sim, settings):
     assert all(row.difference(control.row) for row, control in zip(chosen, controls, strict=False))
 
 
+def test_an_episode_that_overflowed_has_the_poses_of_a_roomy_run():
+    policy, library, config = mlp_policy(), pe.MotionLib([swaying(1, 12)], 50.0), pe.ScoreConfig(sim="warp")
+    rows = rows_of(pe.Scorer(library, config).score(policy))
+    cramped = pe.ScoreConfig(sim="warp", room={"constraints": 32})
+    assert pe.Scorer(library, cramped).score(policy).effort.episodes_redone
+    (roomy,), (redone,) = (play_again(policy, library, pe.g1(), it, rows) for it in (config, cramped))
+    assert redone.row == rows[0] and len(redone.qpos) == 13 and np.array_equal(redone.qpos, roomy.qpos)
+
+
 def test_the_command_replays_a_result_from_anywhere(sim, scored, tmp_path, monkeypatch, capsys):
     scored(sim=sim)
     failures = read_rows(tmp_path / "out")[:3]
@@ -98,6 +110,7 @@ def test_the_command_replays_a_result_from_anywhere(sim, scored, tmp_path, monke
 
     (item,) = read_media("../out")
     assert (item.clip, item.repeat, item.success) == (HOSTILE, 2, False)
+    assert item.file in Path("../out/report.html").read_text()
     frames = decoded(Path("../out/media", item.file))
     height, width = frames.shape[1:3]
     stage, foot = frames[:, height // 9 : -height // 9], frames[:, -height // 9 :, : width // 8]

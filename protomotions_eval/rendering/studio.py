@@ -87,7 +87,7 @@ class Studio:
         _add_haze(images)
         covered = layer[..., 2] > 0
         shade, colour = layer[covered][:, :1] / 255, torch.tensor(GHOST_RGB, device=self._device)
-        lit = torch.lerp(0.3 * colour, colour + 0.55 * (255 - colour), shade)
+        lit = torch.lerp(0.45 * colour, colour + 0.35 * (255 - colour), shade)
         images[covered] = torch.lerp(images[covered].float(), lit, _GHOST_OPACITY).to(torch.uint8)
         if (rays := self._quality.oversampling) > 1:
             images = images.unflatten(2, (-1, rays)).unflatten(1, (-1, rays)).float().mean((2, 4)).to(torch.uint8)

@@ -98,14 +98,14 @@ def library_with(
     """A library that holds the row's clip. A clip is known by its content, whatever it is called now."""
     fps = policy.contract.control_fps
     if isinstance(given, list) and any(isinstance(it, Clip) for it in given):
-        given = MotionLib(given, fps)  # type: ignore[arg-type]
+        given = MotionLib(given, fps)
     if isinstance(given, MotionLib):
         library = given
     else:
         paths: Any = _stored_paths(origin, policy) if given is None else given
-        reading = config.clip_settings() | {"control_fps": fps, "robot": robot, "skip_bad": True}
+        reading: dict[str, Any] = config.clip_settings() | {"control_fps": fps, "robot": robot, "skip_bad": True}
         with suppress(InputError):  # Asking by name spares reading every other file.
-            if _holds(library := load_motions(paths, **reading | {"only": [row.clip]}), row):
+            if _holds(library := load_motions(paths, **dict(reading, only=[row.clip])), row):
                 return library
         try:
             library = load_motions(paths, **reading)

@@ -17,6 +17,7 @@ from protomotions_eval.replays.takes import Take, play_again
 from protomotions_eval.replays.videos import video_path, write_take
 from protomotions_eval.results.files import prepare_folder
 from protomotions_eval.results.media import add_media, read_media
+from protomotions_eval.results.report import write_report
 from protomotions_eval.results.stored import StoredResult, load_result, load_summary
 
 
@@ -99,6 +100,7 @@ def replay(
         if load_summary(folder) != result.summary:
             raise InputError(f"{folder}: another result has replaced this one, so {video.name} is not on its page")
         add_media(folder, [item])
+        write_report(folder, result)
     qpos = take.qpos[1 : take.row.last_step + 1]
     return Replay(video, item.caption, row.clip, row.repeat, take.row.last_step, take.row.failure, qpos, difference)
 

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     @classmethod
     def at(cls, columns: Columns, index: int) -> Self:
         errors = tuple(columns[name][index].item() for name in _COMPARED_METRICS)
-        return cls._make([*(columns[name][index].item() for name in cls._fields[:-1]), errors])
+        return cls(**{name: columns[name][index].item() for name in cls._fields if name != "errors"}, errors=errors)
 
     @property
     def last_step(self) -> int:

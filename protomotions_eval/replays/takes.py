@@ -10,8 +10,9 @@ import torch
 from motion_lib.library import MotionLib
 from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.evaluator.base import FrozenAgent
-from protomotions_eval.evaluator.jobs import NO_JOB, NOT_FAILED
+from protomotions_eval.evaluator.jobs import NO_JOB, NOT_FAILED, JobTable
 from protomotions_eval.evaluator.mimic import MimicEvaluator
+from protomotions_eval.evaluator.rollout import Rollout
 from protomotions_eval.evaluator.rules import Rule
 from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.policies.policy import Policy
@@ -46,58 +47,59 @@ def play_again(
         [motion_lib.stored(i) for i, clip in enumerate(motion_lib.clips) if clip.digest in wanted], motion_lib.fps
     )
     motion_ids = {clip.digest: i for i, clip in enumerate(clips.clips)}
-    episodes = [(motion_ids[row.clip_sha256], row.repeat) for row in rows]
 
     primary = config.criteria[0]
     # An episode ends when all its rules have failed. This one never does, and the row stays that of the primary.
     lasting = Rule(name=f"after-{primary.name}", limits={"joint_error": 1e30})
-    changes = {
-        "criteria": (primary, lasting),
-        "repeats": max(row.repeat for row in rows) + 1,
-        "save_rollouts": Path("unwritten.motionlib"),  # It gives each batch a tape.
-    }
-    config = config.model_copy(update=changes)
+    repeats = max(row.repeat for row in rows) + 1
+    config = config.model_copy(update={"criteria": (primary, lasting), "repeats": repeats, "save_rollouts": None})
     env = TrackingEnv(
         clips, policy.contract, config, robot=robot, modes=[config.mode], seed=config.seed, max_envs=len(rows)
     )
-    return _Replayer(FrozenAgent(policy, env), None, config).takes(episodes)
+    evaluator = _TapedEvaluator(FrozenAgent(policy, env), None, config)
+    table, aftermath = evaluator.table, round(AFTERMATH * clips.fps)
+
+    jobs = [int(table.job(motion_ids[row.clip_sha256], 0, row.repeat)) for row in rows]
+    references = [clips.stored(motion_ids[row.clip_sha256]).qpos for row in rows]
+    poses = {job: {0: reference[0]} for job, reference in zip(jobs, references, strict=True)}
+
+    def watch(progress: Progress) -> None:
+        _read_tape(progress.rollout, poses)
+        if config.stop_at_failure:  # Otherwise the row's means are those of the whole clip.
+            _end_after_failures(progress.rollout, table, aftermath)
+
+    evaluator.on_progress = watch
+    result = evaluator.evaluate_jobs(np.unique(jobs))[0]
+
+    columns, takes = result.episodes.columns(), []
+    played = table.job(result.episodes.motion_ids, 0, result.episodes.repeats).tolist()
+    for job, reference in zip(jobs, references, strict=True):
+        row = Row.at(columns, played.index(job))
+        frames = range(min(len(poses[job]), row.last_step + aftermath + 1))
+        takes.append(Take(row, np.array([poses[job][frame] for frame in frames]), reference, result.provenance))
+    return takes
 
 
-class _Replayer(MimicEvaluator):
-    def takes(self, episodes: list[tuple[int, int]]) -> list[Take]:
-        """Episodes are (motion id, repeat)."""
-        jobs = [int(self.table.job(motion_id, 0, repeat)) for motion_id, repeat in episodes]
-        references = [self.motion_lib.stored(motion_id).qpos for motion_id, _ in episodes]
-        self._poses = {job: np.array(reference) for job, reference in zip(jobs, references, strict=True)}
-        self._last_frames = dict.fromkeys(jobs, 0)
-        self._aftermath = round(AFTERMATH * self.motion_lib.fps)
-        self.on_progress = self._watch
-        result = self.evaluate_jobs(np.unique(jobs))[0]
+class _TapedEvaluator(MimicEvaluator):
+    def _make_rollout(self) -> Rollout:
+        """A rollout keeps a tape if its config names a file. Only the evaluator would write one."""
+        taped = self.config.model_copy(update={"save_rollouts": Path()})
+        return Rollout(self.env, self.agent.policy, self.agent.policy_context, self.table, taped)
 
-        columns, takes = result.episodes.columns(), []
-        order = self.table.job(result.episodes.motion_ids, 0, result.episodes.repeats).tolist()
-        for job, reference in zip(jobs, references, strict=True):
-            row = Row.at(columns, order.index(job))
-            last = min(self._last_frames[job], row.last_step + self._aftermath)
-            takes.append(Take(row, self._poses[job][: last + 1], reference, result.provenance))
-        return takes
 
-    def _start_recording(self) -> None:
-        """`_watch` reads the tapes instead."""
+def _read_tape(rollout: Rollout, poses: dict[int, dict[int, np.ndarray]]) -> None:
+    """Into `poses`, by job and frame. An episode that is redone in more room overwrites its first attempt."""
+    tape = rollout.tape
+    assert tape is not None
+    kept = tape.jobs != NO_JOB
+    taped = tape.jobs[kept].tolist(), tape.frames[kept].tolist(), tape.qpos[kept].cpu().numpy()
+    for job, frame, qpos in zip(*taped, strict=True):
+        poses[job][frame] = qpos
 
-    def _watch(self, progress: Progress) -> None:
-        rollout, tape = progress.rollout, progress.rollout.tape
-        assert tape is not None
-        kept = tape.jobs != NO_JOB
-        for job, frame, qpos in zip(
-            tape.jobs[kept].tolist(), tape.frames[kept].tolist(), tape.qpos[kept].cpu().numpy(), strict=True
-        ):
-            self._poses[job][frame] = qpos
-            self._last_frames[job] = max(self._last_frames[job], frame)
 
-        if self.config.stop_at_failure:  # Otherwise the row's means are those of the whole clip.
-            envs = torch.nonzero(rollout.jobs != NO_JOB).flatten()
-            running, limits = rollout.jobs[envs].cpu().numpy(), rollout.episode.frame_limits
-            ends = torch.as_tensor(self.table.read("survived", running)[:, 0] + 1 + self._aftermath).to(limits)
-            failed = torch.as_tensor(self.table.read("failure", running)[:, 0] != NOT_FAILED, device=envs.device)
-            limits[envs[failed]] = torch.minimum(limits[envs], ends)[failed]
+def _end_after_failures(rollout: Rollout, table: JobTable, steps: int) -> None:
+    envs, limits = torch.nonzero(rollout.jobs != NO_JOB).flatten(), rollout.episode.frame_limits
+    jobs = rollout.jobs[envs].cpu().numpy()
+    has_failed, survived = table.read("failure", jobs)[:, 0] != NOT_FAILED, table.read("survived", jobs)[:, 0]
+    ends = np.where(has_failed, survived + 1 + steps, table.limits_of(jobs))
+    limits[envs] = torch.minimum(limits[envs], torch.as_tensor(ends).to(limits))
