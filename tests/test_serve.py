@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -17,6 +16,7 @@ from hypothesis import strategies as st
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
+from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.remote.client import connect
 from protomotions_eval.remote.link import RemoteError
 from protomotions_eval.results.files import save_library
@@ -66,19 +66,18 @@ def test_a_served_tracker_gives_the_rows_that_it_gives_in_process(make):
 
 
 def test_the_commands_serve_and_score_a_file(tmp_path):
-    tracker = Path(pe.__file__).parent / "policies" / "tracker.safetensors"
     save_library(pe.MotionLib(mixed_clips(3), 50.0), pe.g1().joint_names, tmp_path / "a.motionlib")
 
     def score(policy, out):
         flags = ["--motions", tmp_path / "a.motionlib", "--sim", "mujoco", "--out", tmp_path / out]
         return main(list(map(str, ["score", policy, *flags])))
 
-    command = [sys.executable, "-m", "protomotions_eval", "serve", tracker, "--port", "0"]
+    command = [sys.executable, "-m", "protomotions_eval", "serve", SHIPPED_TRACKER, "--port", "0"]
     with subprocess.Popen([*command, "--device", "cpu"], stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:")
-            assert score(url, "served") == score(tracker, "local") == 0
+            assert score(url, "served") == score(SHIPPED_TRACKER, "local") == 0
         finally:
             server.send_signal(signal.SIGINT)
     assert server.returncode == 0

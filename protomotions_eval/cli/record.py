@@ -1,0 +1,38 @@
+"""Record a task's or a tracker's episodes as a LeRobot dataset."""
+
+import argparse
+
+from motion_lib.errors import InputError
+from protomotions_eval.cli.settings import add_setting_flags, overrides
+from protomotions_eval.cli.task import add_task_flags, task_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_subparsers(dest="kind", required=True, metavar="task|tracker")
+    task = kinds.add_parser("task", help="a camera task's images, states and semantic_v3 actions")
+    task.add_argument("task", metavar="NAME", help="touch, navigate, or a task that another package has registered")
+    task.add_argument("--policy", nargs="+", default="expert", metavar="PATH|URL", help="default: the task's expert")
+    task.add_argument("--video", action="store_true", help="store lossy video instead of PNG images")
+    tracker = kinds.add_parser("tracker", help="a tracker's observations, actions and poses on clips")
+    tracker.add_argument("policy", metavar="POLICY", help="a tracker, as for score")
+    for kind, add_flags in ((task, add_task_flags), (tracker, add_setting_flags)):
+        kind.add_argument("--out", required=True, metavar="DIR", help="a new folder for the dataset")
+        kind.add_argument("--keep-failures", action="store_true", help="record the failed episodes too")
+        add_flags(kind)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from protomotions_eval.lerobot.task_recording import record_task
+    from protomotions_eval.lerobot.tracker_recording import record_tracker
+    from protomotions_eval.results.terminal import console, print_result
+
+    settings = task_settings(arguments) if arguments.kind == "task" else overrides(arguments)
+    if flags := settings.keys() & {"keep_failures", "video"}:
+        raise InputError(f"--set {min(flags)}: expected KEY=VALUE with a config key")
+    settings |= {key: getattr(arguments, key) for key in ("out", "keep_failures", "config")}
+    if arguments.kind == "task":
+        recorded = record_task(arguments.task, arguments.policy, video=arguments.video, progress=True, **settings)
+    else:
+        recorded = record_tracker(arguments.policy, progress=True, **settings)
+    print_result(recorded.result)
+    console().print(f"{arguments.out} has {recorded.episodes:,} episodes and {recorded.frames:,} frames")

@@ -1,0 +1,117 @@
+"""Writing a LeRobotDataset, with LeRobot's own writer."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from motion_lib.errors import InputError
+from protomotions_eval.lerobot.extra import ACTION, importing_lerobot
+from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result
+from protomotions_eval.results.result import Result
+
+_SUCCESS = "next.success"
+
+Feature = dict[str, Any]
+
+
+class Take(NamedTuple):
+    """One episode."""
+
+    task: str
+    success: bool
+    actions: np.ndarray
+    columns: Mapping[str, Iterable[np.ndarray]]
+    """Each other feature's value at each step."""
+
+
+class Recorded(NamedTuple):
+    result: Result
+    """Of all that was played, kept or not."""
+    episodes: int
+    frames: int
+
+
+def numbers(names: Sequence[str]) -> Feature:
+    return {"dtype": "float32", "shape": (len(names),), "names": list(names)}
+
+
+def pictures(size: tuple[int, int], video: bool) -> Feature:
+    return {"dtype": "video" if video else "image", "shape": (*size, 3), "names": ["height", "width", "channels"]}
+
+
+class Draft:
+    """A dataset in the making. LeRobot takes one episode at a time, so a batch's rows wait on disk."""
+
+    def __init__(self, scratch: Path, out: Path) -> None:
+        self._scratch, self._out = scratch, out
+
+    def hold(self, job: int, rows: np.ndarray, is_start: bool = True) -> None:
+        """Adds float32 rows to an episode. An episode that starts again loses its earlier ones."""
+        with (self._scratch / str(job)).open("wb" if is_start else "ab") as file:
+            file.write(rows.tobytes())
+
+    def release(self, job: int, widths: Sequence[int]) -> list[np.ndarray]:
+        """An episode's rows, up to the first that is not finite, as arrays [steps, width]."""
+        file = self._scratch / str(job)
+        rows = np.fromfile(file, np.float32).reshape(-1, sum(widths))
+        file.unlink()
+        return np.hsplit(rows[np.logical_and.accumulate(np.isfinite(rows).all(axis=1))], np.cumsum(widths)[:-1])
+
+    def publish(
+        self, takes: Iterable[Take], features: dict[str, Feature], fps: int, robot_type: str, result: Result
+    ) -> Recorded:
+        """Writes the dataset, and only then gives it its name."""
+        from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+        features, root = features | {_SUCCESS: {"dtype": "bool", "shape": (1,), "names": None}}, self._scratch / "new"
+        dataset = LeRobotDataset.create("local/recording", fps, features, root, robot_type, video_backend="pyav")
+        try:
+            with _no_progress_bars():
+                for take in takes:
+                    _add(dataset, take)
+        finally:
+            dataset.finalize()
+        if not dataset.meta.total_episodes:
+            raise InputError("no episode succeeded, so there is nothing to record; pass --keep-failures to keep all")
+        save_result(result, root / "result")
+        root.rename(self._out)
+        return Recorded(result, dataset.meta.total_episodes, dataset.meta.total_frames)
+
+
+@contextmanager
+def drafting(out: str | Path) -> Iterator[Draft]:
+    """Finds out before a long run whether it can be written. Whatever goes wrong, no part of a dataset is left."""
+    out = Path(out).expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out}: it exists, and a dataset replaces nothing; choose a new folder")
+    with importing_lerobot():
+        import lerobot.datasets  # noqa: F401
+    prepare_folder(out.parent)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=STAGING_PREFIX) as scratch:
+        yield Draft(Path(scratch), out)
+
+
+def _add(dataset: Any, take: Take) -> None:
+    successes = take.success & (np.arange(len(take.actions))[::-1, None] == 0)
+    columns = {**take.columns, ACTION: take.actions, _SUCCESS: successes}
+    for values in zip(*columns.values(), strict=True):
+        dataset.add_frame(dict(zip(columns, values, strict=True)) | {"task": take.task})
+    dataset.save_episode()
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """The writer would draw one for each episode."""
+    import datasets  # type: ignore[import-not-found, import-untyped, unused-ignore]
+
+    was_on = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if was_on:
+            datasets.enable_progress_bars()
