@@ -85,7 +85,7 @@ class Trainer:
             model.load_state_dict(section(checkpoint.tensors, "model"))
         self.agent = PpoAgent(env, model, config, fabric, seed)
         self.evaluator = MimicEvaluator(self.agent, fabric, config.evaluator)
-        self.evaluations = [PeriodicEvaluation(self.evaluator, fabric, out)]
+        self.evaluations = [PeriodicEvaluation(self.evaluator, fabric, out, keep_failures=True)]
         if validation is not None:
             held_out = make_env(validation, max_envs=len(validation) * config.evaluator.repeats)
             settings = config.evaluator.model_copy(update={"reweighting": None, "save_rollouts": None})
@@ -119,16 +119,8 @@ class Trainer:
                 self._save([BEST, LAST] if is_best else [LAST])
 
     def _evaluate(self, scalars: dict[str, float], reweight: bool) -> bool:
-        """Returns whether this is the best policy so far; ties go to the newer.
-
-        A run's closing evaluation, if off the schedule, moves no weight: a run that is extended equals a longer one.
-        """
-        reweighter = self.evaluator.reweighter
-        self.evaluator.reweighter = reweighter if reweight else None
-        try:
-            results = [evaluation(self.counters.epoch) for evaluation in self.evaluations]
-        finally:
-            self.evaluator.reweighter = reweighter
+        """Returns whether this is the best policy so far; ties go to the newer."""
+        results = [evaluation(self.counters.epoch, reweight=reweight) for evaluation in self.evaluations]
         rates = " / ".join("error" if result is None else f"{result.success_rate:.1%}" for result in results)
         self.fabric.print(
             f"Epoch {self.counters.epoch:,}/{self.config.epochs:,}: success {rates}, reward {scalars['reward']:.2f}, "

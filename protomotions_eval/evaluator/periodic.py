@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.reweighting import FAILURE_LISTS
 from protomotions_eval.results import tags
@@ -20,38 +22,61 @@ _log = logging.getLogger(__name__)
 
 
 class PeriodicEvaluation:
-    """Call it on every rank with the epoch. It writes tags under `name` and the latest result to `folder/name`."""
+    """Call it on every rank with the epoch. It writes tags under `name` and the latest result to `folder/name`.
 
-    def __init__(self, evaluator: MimicEvaluator, fabric: "Fabric", folder: Path, name: str = "eval") -> None:
-        self.evaluator, self._fabric, self._folder, self._name = evaluator, fabric, folder, name
+    Args:
+        folder: None: no file is written.
+        keep_failures: Whether to keep every evaluation's failed clips, where `reweighting.exclude` looks for them.
+    """
+
+    def __init__(
+        self,
+        evaluator: MimicEvaluator,
+        fabric: "Fabric",
+        folder: str | Path | None,
+        name: str = "eval",
+        *,
+        keep_failures: bool = False,
+    ) -> None:
+        self.evaluator, self._fabric, self._name, self._keep_failures = evaluator, fabric, name, keep_failures
+        self._folder = None if folder is None else Path(folder)
         self.failures_in_a_row = 0
         self._created, self._seconds = time.perf_counter(), 0.0
 
-    def __call__(self, epoch: int) -> Result | None:
-        """None if the evaluation failed. It then moved no weight; the third failure in a row is raised."""
+    def __call__(self, epoch: int, *, reweight: bool = True) -> Result | None:
+        """None if the evaluation failed. It then moved no weight; the third failure in a row is raised.
+
+        Args:
+            reweight: False scores the whole library and moves no weight. A run's closing evaluation needs that if it
+                is off the schedule, so that a run that is extended equals a longer one.
+        """
         started = time.perf_counter()
         try:
-            result = self.evaluator.evaluate()
+            result = self.evaluator.evaluate() if reweight else self._score_library()
         except Exception as error:
             self.failures_in_a_row += 1
-            self._fabric.log(f"{self._name}/errors_in_a_row", self.failures_in_a_row, epoch)
+            self._fabric.log_dict({f"{self._name}/errors_in_a_row": self.failures_in_a_row}, epoch)
             if self.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
                 raise RuntimeError(f"{MAX_FAILURES_IN_A_ROW} evaluations in a row failed; the last: {error}") from error
             _log.exception("the evaluation at epoch %d failed; training goes on", epoch)
             return None
         self.failures_in_a_row = 0
-        if self._fabric.is_global_zero:
-            self._save(result, epoch)
+        if self._fabric.is_global_zero and self._folder is not None:
+            self._save(result, epoch, self._folder)
         self._seconds += time.perf_counter() - started
         self._log_tags(result, epoch)
         return result
 
-    def _save(self, result: Result, epoch: int) -> None:
-        save_result(result, self._folder / self._name)
-        if self._name == "eval":
-            names = (self._folder / self._name / "failed_clips.txt").read_bytes()
-            prepare_folder(self._folder / FAILURE_LISTS)
-            write_atomically(self._folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
+    def _score_library(self) -> Result:
+        evaluator = self.evaluator
+        return evaluator.evaluate_jobs(evaluator.table.jobs_of(np.arange(len(evaluator.motion_lib))))[0]
+
+    def _save(self, result: Result, epoch: int, folder: Path) -> None:
+        save_result(result, folder / self._name)
+        if self._keep_failures:
+            names = (folder / self._name / "failed_clips.txt").read_bytes()
+            prepare_folder(folder / FAILURE_LISTS)
+            write_atomically(folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
 
     def _log_tags(self, result: Result, epoch: int) -> None:
         scalars = tags.scalars(result, self._name)
