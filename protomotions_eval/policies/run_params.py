@@ -10,6 +10,8 @@ from protomotions_eval.policies.foreign_yaml import known_layout, read_settings,
 
 Settings = dict[str, Any]
 
+_ENV_LAYOUT = "the env.yaml of mjlab or Isaac Lab"
+
 # Their observation functions and mjlab's sensors, as our terms.
 _TERMS = {
     "generated_commands": "command",
@@ -42,49 +44,39 @@ _ACTION_KEYS |= {"joint_names", "actuator_names", "scale", "offset", "use_defaul
 
 
 def contract_from_params(env_file: Path) -> Contract:
-    agent = _agent(env_file.parent)
-    with blamed_on(env_file), known_layout("the env.yaml of mjlab or Isaac Lab"):
-        env = read_settings(env_file)
-        is_mjlab = "entities" in env["scene"]
-        robot, actuators = _robot(env)
-        refuse_if(len(actions := [term for term in env["actions"].values() if term]) != 1, "a second action term")
-        groups = agent.get("obs_groups") or {}
+    groups = _agent(env_file.parent).get("obs_groups") or {}
+    with blamed_on(env_file), known_layout(_ENV_LAYOUT):
         names = groups.get("student") or groups.get("actor") or groups.get("policy")
-        names = names or ["actor" if "actor" in env["observations"] else "policy"]
-        settings = {
-            "observations": [term for name in names for term in _group(env["observations"][name], is_mjlab)],
-            "joint_names": "mujoco" if is_mjlab else "isaac",
-            "default_joint_pos": robot["init_state"]["joint_pos"],
-            "action_scale": _action_scale(actions[0]),
-            "anchor": env["commands"]["motion"]["anchor_body_name"],
-            **_gains(actuators),
-        }
-        contract = Contract.load(overrides=settings)
+        contract = _contract(read_settings(env_file), names)
     return with_run_settings(contract, env_file.parent)
 
 
+def contract_from_live_env(env: Settings, groups: list[str], clip_actions: float | None) -> Contract:
+    """`env` is what the trainer would write to `env.yaml`, and `groups` are those that the actor observes."""
+    with known_layout(_ENV_LAYOUT):
+        return _with_action_clip(_with_rate(_contract(env, groups), env), clip_actions)
+
+
 def with_run_settings(contract: Contract, params: Path) -> Contract:
-    """Adds what no export's metadata holds: the control rate, the runner's clipping of actions and the activation."""
+    """Adds what no export's metadata holds: the control rate and the runner's clipping of actions."""
     if (env_file := params / "env.yaml").is_file():
-        with blamed_on(env_file), known_layout("the env.yaml of mjlab or Isaac Lab"):
-            env = read_settings(env_file)
-            _refuse_unexported(env)
-            timestep = env["sim"]["mujoco"]["timestep"] if "mujoco" in env["sim"] else env["sim"]["dt"]
-            contract = contract.with_changes(control_fps=round(1 / (timestep * env["decimation"]), 6))
-    if bound := _agent(params).get("clip_actions"):
-        with blamed_on(params / "agent.yaml"):
-            contract = contract.with_changes(action_clip=bound)
-        # The runner clips before the env sees the action, so the observed action is clipped too.
-        terms = [
-            term.model_copy(
-                update={"clip": tuple(min(max(end, -bound), bound) for end in term.clip or (-bound, bound))}
-            )
-            if term.name == "actions"
-            else term
-            for term in contract.observations
-        ]
-        contract = contract.with_changes(observations=terms)
-    return contract
+        with blamed_on(env_file), known_layout(_ENV_LAYOUT):
+            contract = _with_rate(contract, read_settings(env_file))
+    bound = _agent(params).get("clip_actions")
+    with blamed_on(params / "agent.yaml"):
+        return _with_action_clip(contract, bound)
+
+
+def env_of_run(params: Path) -> Settings:
+    """Empty if the run has no `env.yaml`."""
+    return _read_if_there(params / "env.yaml")
+
+
+def trained_clip(env: Settings) -> Path | None:
+    """The one file that mjlab's and BeyondMimic's tracking tasks train on, if it is still there."""
+    with known_layout(_ENV_LAYOUT):
+        file = Path(((env.get("commands") or {}).get("motion") or {}).get("motion_file") or "")
+    return file if file.is_file() else None
 
 
 def activation_of_run(params: Path) -> str | None:
@@ -112,8 +104,48 @@ def observation_term(function: str, settings: Settings, terms: dict[str, str] = 
     }
 
 
+def _contract(env: Settings, groups: list[str] | None) -> Contract:
+    is_mjlab = "entities" in env["scene"]
+    robot, actuators = _robot(env)
+    refuse_if(len(actions := [term for term in env["actions"].values() if term]) != 1, "a second action term")
+    groups = groups or ["actor" if "actor" in env["observations"] else "policy"]
+    settings = {
+        "observations": [term for name in groups for term in _group(env["observations"][name], is_mjlab)],
+        "joint_names": "mujoco" if is_mjlab else "isaac",
+        "default_joint_pos": robot["init_state"]["joint_pos"],
+        "action_scale": _action_scale(actions[0]),
+        "anchor": env["commands"]["motion"]["anchor_body_name"],
+        **_gains(actuators),
+    }
+    return Contract.load(overrides=settings)
+
+
+def _with_rate(contract: Contract, env: Settings) -> Contract:
+    _refuse_unexported(env)
+    timestep = env["sim"]["mujoco"]["timestep"] if "mujoco" in env["sim"] else env["sim"]["dt"]
+    return contract.with_changes(control_fps=round(1 / (timestep * env["decimation"]), 6))
+
+
+def _with_action_clip(contract: Contract, bound: float | None) -> Contract:
+    if not bound:
+        return contract
+    contract = contract.with_changes(action_clip=bound)
+    # The runner clips before the env sees the action, so the observed action is clipped too.
+    terms = [
+        term.model_copy(update={"clip": tuple(min(max(end, -bound), bound) for end in term.clip or (-bound, bound))})
+        if term.name == "actions"
+        else term
+        for term in contract.observations
+    ]
+    return contract.with_changes(observations=terms)
+
+
 def _agent(params: Path) -> Settings:
-    with blamed_on(file := params / "agent.yaml"):
+    return _read_if_there(params / "agent.yaml")
+
+
+def _read_if_there(file: Path) -> Settings:
+    with blamed_on(file):
         return read_settings(file) if file.is_file() else {}
 
 
