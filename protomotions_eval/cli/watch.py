@@ -1,0 +1,66 @@
+"""Score each new checkpoint in a trainer's folder, write TensorBoard curves and name the best."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from motion_lib.errors import InputError
+from protomotions_eval.cli.settings import add_setting_flags, overrides
+
+if TYPE_CHECKING:
+    from protomotions_eval.hosts.scoreboard import Scoreboard, Scored
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN_DIR", help="the folder in which the trainer saves its checkpoints")
+    parser.add_argument("--out", metavar="DIR", help="folder for the results and curves (default: RUN_DIR/watch)")
+    parser.add_argument(
+        "--pattern",
+        metavar="GLOB",
+        help="the checkpoints in RUN_DIR (default: the first of model_*.pt, *.safetensors, *.onnx, *.pt to match)",
+    )
+    parser.add_argument("--once", action="store_true", help="score the checkpoints that are there, and exit")
+    parser.add_argument(
+        "--interval",
+        type=float,
+        default=2.0,
+        metavar="SECONDS",
+        help="time between looks; a file is read once two looks find it unchanged (default: 2)",
+    )
+    add_setting_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from protomotions_eval.hosts.watch import watch
+    from protomotions_eval.results.terminal import console
+
+    screen, broken = console(), set()
+
+    def show(scored: "Scored", board: "Scoreboard") -> None:
+        screen.print(_line(scored) + ("; the best so far" if scored is board.best else ""))
+
+    def report(path: Path, error: InputError) -> None:
+        broken.add(path)
+        print("not scored:", error, file=sys.stderr, flush=True)
+
+    settings = overrides(arguments)
+    own = {"out": arguments.out, "pattern": arguments.pattern, "once": arguments.once, "interval": arguments.interval}
+    if taken := settings.keys() & {*own, "run", "on_scored", "on_broken"}:
+        raise InputError(f"--set {min(taken)}: expected KEY=VALUE with a config key")
+    if not arguments.once:
+        screen.print(f"Watching {arguments.folder}. Ctrl-C stops; a restart carries on.")
+    board = watch(arguments.folder, on_scored=show, on_broken=report, config=arguments.config, **own, **settings)
+    if board.best is not None:
+        screen.print(f"Best of {len(board.scored):,}: {_line(board.best)}")
+        screen.print(f"It is kept as {board.best_checkpoint}\nFor the curves: tensorboard --logdir {board.folder}")
+    if broken:
+        raise InputError(f"{len(broken):,} checkpoints could not be scored; see above")
+
+
+def _line(scored: "Scored") -> str:
+    error = "" if scored.local_pos_error is None else f", local_pos_error {scored.local_pos_error:.4f} m"
+    return (
+        f"{scored.checkpoint} (iteration {scored.iteration:,}): "
+        f"success {scored.success_rate:.1%}, progress {scored.progress:.1%}{error}"
+    )

@@ -1,0 +1,133 @@
+"""What `watch` has scored, on disk: a result and a point of each curve for every checkpoint, and the best of them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict
+from torch.utils.tensorboard import SummaryWriter
+
+from motion_lib.errors import InputError
+from protomotions_eval.results import tags
+from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.result import Result
+from protomotions_eval.results.stored import read_versioned
+
+FORMAT_VERSION = 1
+INDEX, CURVES, KEPT = "watch.json", "tensorboard", "checkpoint"
+
+
+class Scored(BaseModel):
+    """One checkpoint's score."""
+
+    model_config = ConfigDict(frozen=True)
+
+    checkpoint: str
+    """Its path in the run's folder."""
+    iteration: int
+    success_rate: float
+    progress: float
+    local_pos_error: float | None
+    sha256: str
+    stamp: str
+    """Its size and time, by which a restart knows it without reading it."""
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        """On few clips many checkpoints have the same success rate."""
+        error = float("inf") if self.local_pos_error is None else self.local_pos_error
+        return self.success_rate, self.progress, -error, self.iteration
+
+
+class _Index(BaseModel):
+    format_version: int = FORMAT_VERSION
+    settings: dict[str, Any] = {}
+    best: Scored | None = None
+    scored: list[Scored] = []
+
+
+class Scoreboard:
+    """A checkpoint counts as scored once the index lists it. All else is written before, and again after a kill."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._index = folder, _Index()
+        if (folder / INDEX).exists():
+            self._index = _Index.model_validate(read_versioned(folder / INDEX, FORMAT_VERSION, _Index))
+        for abandoned in [*folder.glob(f"{STAGING_PREFIX}*"), *folder.glob(f"*/{STAGING_PREFIX}*")]:
+            shutil.rmtree(abandoned)
+
+    @property
+    def scored(self) -> list[Scored]:
+        """In the order of scoring."""
+        return self._index.scored
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What all its scores have in common."""
+        return self._index.settings
+
+    @property
+    def best(self) -> Scored | None:
+        """By success rate, then progress, then the lower `local_pos_error`, then the later iteration."""
+        return self._index.best
+
+    def results_of(self, scored: Scored) -> Path:
+        """The folder of its result files."""
+        return self.folder / f"{scored.iteration:08}-{scored.sha256[:8]}"
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """A copy, since the trainer may overwrite or delete its own. Its `contract.yaml` is beside it."""
+        return None if self.best is None else self.results_of(self.best) / KEPT / Path(self.best.checkpoint).name
+
+    def insist_on(self, settings: dict[str, Any]) -> None:
+        """Refuses settings that differ from those of the scores so far."""
+        if other := [key for key, value in settings.items() if self.settings.get(key, value) != value]:
+            raise InputError(
+                f"{self.folder}: its scores were taken with other {', '.join(other)} ({INDEX} has them); "
+                "give the same again, or another --out"
+            )
+        self.settings.update(settings)
+
+    def add(self, result: Result, checkpoint: str, iteration: int, stamp: str, content: bytes) -> Scored:
+        """`content` is the checkpoint's file as it was scored."""
+        summary, best = result.summary(), self.best
+        scored = Scored(
+            checkpoint=checkpoint,
+            iteration=iteration,
+            success_rate=summary["success_rate"],
+            progress=summary["progress"],
+            local_pos_error=summary["metrics"]["local_pos_error"]["mean"],
+            sha256=result.provenance["checkpoint_sha256"],
+            stamp=stamp,
+        )
+        save_result(result, self.results_of(scored))
+        # TensorBoard reads files in name order and drops points that a lower step follows. With a file for each
+        # iteration the steps are in order, and there is one point for each however often it is written.
+        _write(self.folder / CURVES, {f"events.out.tfevents.{iteration:018}": _as_events(result, iteration)})
+        if best is None or scored.merit >= best.merit:
+            contract = yaml.safe_dump(result.provenance["contract"], sort_keys=False).encode()
+            _write(self.results_of(scored) / KEPT, {Path(checkpoint).name: content, "contract.yaml": contract})
+            self._index.best = scored
+        self.scored.append(scored)
+        write_atomically(self.folder, {INDEX: self._index.model_dump_json(indent=2).encode()})
+        if best is not None and best is not self.best:
+            shutil.rmtree(self.results_of(best) / KEPT, ignore_errors=True)
+        return scored
+
+
+def _write(folder: Path, contents: dict[str, bytes]) -> None:
+    prepare_folder(folder)
+    write_atomically(folder, contents)
+
+
+def _as_events(result: Result, iteration: int) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        with SummaryWriter(folder) as writer:
+            for tag, value in tags.scalars(result).items():
+                writer.add_scalar(tag, value, iteration)
+            writer.add_text("eval/worst_clips", tags.worst_clips(result), iteration)
+        (events,) = Path(folder).iterdir()
+        return events.read_bytes()

@@ -1,0 +1,216 @@
+"""Scores the checkpoints of any trainer as they appear."""
+
+import gc
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from time import sleep
+from typing import Any, NamedTuple
+
+import filelock
+
+from motion_lib.errors import InputError, blamed_on
+from motion_lib.library import MotionLib
+from protomotions_eval.env.tracking import check_contract
+from protomotions_eval.evaluator.config import EvaluatorConfig
+from protomotions_eval.hosts.checkpoints import PATTERNS, check_pattern, find_checkpoints, iteration_of, stamp_of
+from protomotions_eval.hosts.scoreboard import Scoreboard, Scored
+from protomotions_eval.motions import Paths, load_motions
+from protomotions_eval.policies.loading import load_policy
+from protomotions_eval.policies.policy import Policy
+from protomotions_eval.policies.run_params import env_of_run, trained_clip
+from protomotions_eval.results.files import prepare_folder
+from protomotions_eval.robot.robot import Robot
+from protomotions_eval.scoring import ScoreConfig, Scorer
+from protomotions_eval.sim import choose_device
+
+_log = logging.getLogger(__name__)
+
+
+def watch(
+    run: str | Path,
+    motions: Paths | MotionLib | None = None,
+    *,
+    out: str | Path | None = None,
+    pattern: str | None = None,
+    once: bool = False,
+    interval: float = 2.0,
+    on_scored: Callable[[Scored, Scoreboard], None] = lambda scored, board: None,
+    on_broken: Callable[[Path, InputError], None] = lambda path, error: _log.warning("not scored: %s", error),
+    config: str | Path | None = None,
+    **settings: Any,
+) -> Scoreboard:
+    """Scores each checkpoint in the folder `run` that has not been scored, and then each new one, until Ctrl-C.
+
+    Args:
+        motions: Paths or a library. None: the config's, or else the run's own clip or that in its ONNX exports.
+        out: The folder for results and curves. None: `watch` in the run's folder.
+        pattern: A glob inside `run`. None: the first of `model_*.pt`, `*.safetensors`, `*.onnx` and `*.pt` to match.
+        once: Whether to return when the checkpoints that are there now have been dealt with.
+        interval: Seconds between looks at the folder. A file is read once two looks find it unchanged.
+        on_scored: Called after each score is on disk.
+        on_broken: Called for a checkpoint that cannot be scored. It is tried again if it changes.
+        config, settings: As for `score`.
+    """
+    run = Path(run).expanduser().absolute()
+    if not run.is_dir():
+        raise InputError(f"{run}: no such folder; give the one that the trainer saves its checkpoints in")
+    if not 0 <= interval <= 86_400:
+        raise InputError("the interval must be from 0 to 86,400 seconds")
+    if pattern is not None:
+        check_pattern(pattern)
+    library = motions if isinstance(motions, MotionLib) else None
+    options = ScoreConfig.load(config, settings if library or motions is None else settings | {"motions": motions})
+    if options.save_rollouts is not None:
+        raise InputError("each checkpoint would overwrite save_rollouts; remove it, and use `score` for one of them")
+    out = run / "watch" if out is None else Path(out).expanduser()
+    if run.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{out}: the results need a folder of their own, such as {run / 'watch'}")
+
+    with _exclusive(out):
+        watcher = _Watcher(run, Scoreboard(out), options, library, on_scored, on_broken)
+        look = partial(find_checkpoints, run, pattern, avoid=out.resolve())
+        found = look()
+        if once and not found:
+            raise InputError(f"{run}: it holds no {pattern or ', '.join(PATTERNS)}; check the path or pass --pattern")
+        while (waiting := watcher.new_among(found)) or not once:
+            sleep(interval)
+            unsettled = [path for path, stamp in waiting.items() if not watcher.take(path, stamp)]
+            # A script must end, so it waits for files that were being written but not for newer ones.
+            found = {path: stamp_of(path) for path in unsettled if path.exists()} if once else look()
+    return watcher.board
+
+
+class _Checkpoint(NamedTuple):
+    path: Path
+    stamp: str
+    policy: Policy
+    iteration: int | None
+    content: bytes
+
+
+class _Watcher:
+    """One `Scorer` for all checkpoints. It is built for the first, whose control rate the clips need."""
+
+    def __init__(
+        self,
+        run: Path,
+        board: Scoreboard,
+        options: ScoreConfig,
+        library: MotionLib | None,
+        on_scored: Callable[[Scored, Scoreboard], None],
+        on_broken: Callable[[Path, InputError], None],
+    ) -> None:
+        self.board, self._run, self._options, self._library = board, run, options, library
+        self._on_scored, self._on_broken = on_scored, on_broken
+        self._robot = options.load_robot()
+        self._scorer: Scorer | None = None
+        self._dealt_with = {run / scored.checkpoint: scored.stamp for scored in board.scored}
+        board.insist_on(_settings_that_count(options, self._robot))
+        if board.scored:  # Now, so that other clips are refused even if there is nothing new to score.
+            self._open_stated_clips(board.settings["control_fps"])
+
+    def new_among(self, stamps: dict[Path, str]) -> dict[Path, str]:
+        return {path: stamp for path, stamp in stamps.items() if self._dealt_with.get(path) != stamp}
+
+    def take(self, path: Path, stamp: str) -> bool:
+        """Scores or reports the file. False, and neither, if it does not keep this stamp until it has been read."""
+        if stamp_of(path) != stamp:
+            return False
+        checkpoint = self._read(path, stamp)
+        if stamp_of(path) != stamp:
+            return False
+        self._dealt_with[path] = stamp
+        if isinstance(checkpoint, InputError):
+            self._on_broken(path, checkpoint)
+        elif checkpoint.policy.digest() not in (scored.sha256 for scored in self.board.scored):
+            self._score(checkpoint)
+            gc.collect()  # The graphs of the policy before refer to each other, and hold the GPU's memory.
+        return True
+
+    def _read(self, path: Path, stamp: str) -> _Checkpoint | InputError:
+        try:
+            policy = load_policy(path, self._options.contract)
+            with blamed_on(path):
+                check_contract(policy.contract, self._robot)
+                return _Checkpoint(path, stamp, policy, iteration_of(path, policy), path.read_bytes())
+        except InputError as error:
+            return error
+        except OSError as error:  # Deleted between two reads.
+            return InputError(f"{path}: {error.strerror}")
+
+    def _score(self, checkpoint: _Checkpoint) -> None:
+        path, policy, iteration = checkpoint.path, checkpoint.policy, checkpoint.iteration
+        scorer = self._scorer or self._start(checkpoint)  # What fails here would fail for every checkpoint.
+        try:
+            if self._library is None and self._embedded_clips(checkpoint).digest != scorer.motion_lib.digest:
+                raise InputError(f"{path}: it embeds another clip than the earlier checkpoints; pass --motions")
+            result = scorer.score(policy)
+        except InputError as error:
+            self._on_broken(path, error if str(path) in str(error) else InputError(f"{path}: {error}"))
+            return
+        if iteration is None:
+            iteration = 1 + max((scored.iteration for scored in self.board.scored), default=0)
+        name = path.relative_to(self._run).as_posix()
+        self._on_scored(self.board.add(result, name, iteration, checkpoint.stamp, checkpoint.content), self.board)
+
+    def _start(self, first: _Checkpoint) -> Scorer:
+        self._open_stated_clips(first.policy.contract.control_fps)
+        library = self._library or self._embedded_clips(first)
+        self._insist_on(library)
+        self._scorer = Scorer(library, self._options)
+        self._scorer.evaluator(first.policy)
+        return self._scorer
+
+    def _open_stated_clips(self, control_fps: float) -> None:
+        """The user's, or else the one that the run's params name. With neither, `_library` stays None."""
+        if self._library is None:
+            if self._options.motions is None and (clip := trained_clip(env_of_run(self._run / "params"))):
+                self._options = self._options.model_copy(update={"motions": (clip,)})
+            if self._options.motions is not None:
+                self._library = self._load(self._options.motions, control_fps)
+        if self._library is not None:
+            self._insist_on(self._library)
+
+    def _embedded_clips(self, checkpoint: _Checkpoint) -> MotionLib:
+        if checkpoint.path.suffix.lower() != ".onnx":
+            raise InputError("there are no clips to score; pass motions (--motions)")
+        return self._load(checkpoint.path, checkpoint.policy.contract.control_fps)
+
+    def _load(self, paths: Paths, control_fps: float) -> MotionLib:
+        return load_motions(paths, control_fps=control_fps, robot=self._robot, **self._options.clip_settings())
+
+    def _insist_on(self, library: MotionLib) -> None:
+        self.board.insist_on({"clips": library.digest, "control_fps": library.fps})
+
+
+def _settings_that_count(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
+    """Those that change a score, apart from the clips."""
+    device = choose_device(options).type
+    return options.model_dump(mode="json", include=EvaluatorConfig.model_fields.keys() - {"shrink"}) | {
+        "sim": options.sim or ("warp" if device == "cuda" else "mujoco"),
+        "device": device,
+        "robot": options.robot and [robot.description.model_dump(mode="json"), _identity(robot.model_file)],
+        "contract": options.contract and _identity(options.contract),
+    }
+
+
+def _identity(source: Path) -> str:
+    """A file is known by its content, so that it may move but not change. A folder or a name stands for itself."""
+    file = source.expanduser()
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else str(source)
+
+
+@contextmanager
+def _exclusive(out: Path) -> Iterator[None]:
+    """The system lifts the lock when its process ends, however that happens."""
+    prepare_folder(out)
+    try:
+        lock = filelock.FileLock(out / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"{out}: another watch is writing here; stop it, or give another --out") from None
+    with lock:
+        yield
