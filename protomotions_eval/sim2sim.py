@@ -1,0 +1,154 @@
+"""One policy on several simulators, and the clips on which they disagree."""
+
+import gc
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from motion_lib.clip import Clip
+from motion_lib.errors import InputError
+from motion_lib.library import ClipInfo, MotionLib
+from motion_lib.lists import list_line
+from protomotions_eval.motions import Paths
+from protomotions_eval.policies.policy import Policy
+from protomotions_eval.results.files import _as_csv, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.result import Episodes, Result
+from protomotions_eval.results.terminal import console, progress_bar
+from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
+from protomotions_eval.sim import SimConfig, choose_device
+
+FORMAT_VERSION = 1
+SUMMARY, TABLE, LIST = "sim2sim.json", "differences.csv", "differing_clips.txt"
+_ROWS_ON_SCREEN = 20
+
+
+@dataclass(frozen=True)
+class SimToSim:
+    results: dict[str, Result]
+    """By simulator. All have the same episodes, in the same order and under the same conditions."""
+
+    @property
+    def differing(self) -> np.ndarray:
+        """The indices of the episodes that pass the primary rule on one simulator and fail it on another."""
+        success = np.array([result.episodes.primary.success for result in self.results.values()])
+        return np.flatnonzero(success.any(axis=0) & ~success.all(axis=0))
+
+    @property
+    def differing_clips(self) -> list[ClipInfo]:
+        return list(dict.fromkeys(self._episodes.clips[i] for i in self.differing))
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The table of `differences.csv`."""
+        episodes = self._episodes
+        columns = {
+            "clip": np.array([clip.name for clip in episodes.clips]),
+            "repeat": episodes.repeats,
+            "steps_total": episodes.clip_steps,
+        }
+        for sim, result in self.results.items():
+            verdicts = result.episodes.primary
+            columns |= {f"{field}/{sim}": getattr(verdicts, field) for field in ("success", "failure", "steps")}
+        differing = self.differing
+        return {name: column[differing] for name, column in columns.items()}
+
+    def summary(self) -> dict[str, Any]:
+        """The content of `sim2sim.json`."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "rule": next(iter(self._episodes.verdicts)),
+            "success_rates": {sim: result.success_rate for sim, result in self.results.items()},
+            "num_evaluated": len(self._episodes.clips),
+            "num_differing": len(self.differing),
+            "differing_clips": [clip.name for clip in self.differing_clips],
+        }
+
+    @property
+    def _episodes(self) -> Episodes:
+        return next(iter(self.results.values())).episodes
+
+
+def sim_to_sim(
+    policy: str | Path | Policy,
+    motions: Paths | MotionLib | list[Clip] | None = None,
+    *,
+    sims: str | Sequence[str] = ("mujoco", "warp"),
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> SimToSim:
+    """Scores a policy on each of `sims` in turn. The other arguments are those of `score`.
+
+    Args:
+        sims: At least two, as a list or separated by commas. `mujoco` runs on the CPU whatever the `device`.
+        out: A folder for the differences, with each simulator's result files in a folder of its name.
+    """
+    sims = [sim.strip() for sim in sims.split(",")] if isinstance(sims, str) else list(sims)
+    if "sim" in settings or len(sims) < 2 or len(set(sims)) < len(sims):
+        raise InputError("name two or more different simulators in sims (--sims mujoco,warp), and none in sim")
+    for sim in sims:
+        SimConfig.load(overrides={"sim": sim})
+    policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
+    if options.save_rollouts is not None:
+        raise InputError("each simulator would overwrite save_rollouts; remove it, and use `score` for one of them")
+    configs = [options.model_copy(update={"sim": sim} | ({"device": None} if sim == "mujoco" else {})) for sim in sims]
+    for on_sim in configs:  # A missing GPU is found before the first run, not after it.
+        choose_device(on_sim)
+    if out is not None:
+        prepare_folder(Path(out))
+
+    results = {}
+    for sim, on_sim in zip(sims, configs, strict=True):
+        with progress_bar(progress) as update:
+            results[sim] = Scorer(motion_lib, on_sim, on_progress=update).score(policy)
+        gc.collect()  # Its graphs hold GPU memory that the next simulator needs.
+        if out is not None:
+            for name in (SUMMARY, TABLE, LIST):  # An earlier run's would not describe this result.
+                Path(out, name).unlink(missing_ok=True)
+            save_result(results[sim], Path(out, sim))
+    comparison = SimToSim(results)
+    if out is not None:
+        _save_differences(comparison, Path(out))
+    return comparison
+
+
+def print_sim_to_sim(comparison: SimToSim) -> None:
+    summary, columns, out = comparison.summary(), comparison.columns(), console()
+    scores = Table("Simulator", "Success", "95% interval", "Progress", "joint_error", box=box.SIMPLE_HEAD)
+    for sim, result in comparison.results.items():
+        own = result.summary()
+        interval, error = "{:.1%} to {:.1%}".format(*own["success_interval_95"]), own["metrics"]["joint_error"]["mean"]
+        shares = f"{own['success_rate']:.1%}", interval, f"{own['progress']:.1%}"
+        scores.add_row(sim, *shares, "-" if error is None else f"{error:.4g} rad")
+    count, total = summary["num_differing"], summary["num_evaluated"]
+    out.print(scores, f"The verdicts under {summary['rule']} differ on {count:,} of {total:,} episodes.", sep="\n")
+    if not count:
+        return
+
+    def verdict(sim: str, row: int) -> str:
+        failure, steps = columns[f"failure/{sim}"][row], columns[f"steps/{sim}"][row]
+        return f"{failure} after {steps:,}/{columns['steps_total'][row]:,} steps" if failure else "success"
+
+    clips = Table("Clip", "Repeat", *comparison.results, box=box.SIMPLE_HEAD)
+    clips.columns[0].overflow = "fold"
+    for row in range(min(count, _ROWS_ON_SCREEN)):
+        verdicts = (verdict(sim, row) for sim in comparison.results)
+        clips.add_row(str(columns["clip"][row]), str(columns["repeat"][row]), *verdicts)
+    out.print(clips)
+    if count > _ROWS_ON_SCREEN:
+        out.print(f"{TABLE} has the other {count - _ROWS_ON_SCREEN:,}.")
+
+
+def _save_differences(comparison: SimToSim, folder: Path) -> None:
+    texts = {
+        TABLE: _as_csv(comparison.columns()),
+        LIST: "".join(f"{list_line(clip)}\n" for clip in comparison.differing_clips),
+        SUMMARY: json.dumps(comparison.summary(), indent=2) + "\n",
+    }
+    write_atomically(folder, {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()})

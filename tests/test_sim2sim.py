@@ -1,0 +1,62 @@
+"""One policy on both simulators."""
+
+import csv
+import json
+
+import pytest
+
+import protomotions_eval as pe
+from protomotions_eval.cli import main
+from protomotions_eval.sim2sim import sim_to_sim
+from tests.clip_writers import write_npz
+from tests.helpers import swaying
+from tests.policy_writers import mjlab_export
+
+SIMS = ("mujoco", "warp")
+
+
+def test_it_keeps_each_result_and_lists_the_clips_whose_verdicts_differ(tmp_path, capsys):
+    (clips := tmp_path / "clips").mkdir()
+    for clip in [swaying(0, 4, name="=[b]close"), swaying(1, 6, rise=9.0), swaying(2, 1)]:
+        write_npz(clip, clips / f"{clip.name}.npz")
+    (policy, _), out = mjlab_export(tmp_path), tmp_path / "out"
+    command = ["sim2sim", str(policy), "--motions", str(clips), "--out", str(out)]
+
+    # The engines agree so closely that only a limit between their two errors on a clip parts their verdicts.
+    alone = {sim: pe.score(policy, clips, sim=sim, out=tmp_path / sim) for sim in SIMS}
+    assert main(command) == 0
+    assert "differ on 0 of 3 episodes" in capsys.readouterr().out
+    for sim in SIMS:
+        assert (out / sim / "episodes.csv").read_bytes() == (tmp_path / sim / "episodes.csv").read_bytes()
+    assert (out / "differing_clips.txt").read_text() == ""
+
+    peaks = {sim: result.episodes.metrics["global_pos_error"].maxima[0] for sim, result in alone.items()}
+    passing, failing = sorted(SIMS, key=peaks.get)
+    assert peaks[passing] < peaks[failing]
+    rule = [{"name": "edge", "limits": {"global_pos_error": float(peaks[passing])}}]
+    assert main([*command, "--set", f"criteria={json.dumps(rule)}"]) == 0
+    screen = capsys.readouterr().out
+    assert "differ on 1 of 3 episodes" in screen
+    assert "=[b]close" in screen
+    (row,) = csv.DictReader((out / "differences.csv").read_text().splitlines())
+    assert (row["clip"], row[f"success/{passing}"], row[f"success/{failing}"]) == ("'=[b]close", "1", "0")
+    assert row[f"failure/{failing}"] == "global_pos_error"
+    assert [clip.name for clip in pe.load_motions(out / "differing_clips.txt").clips] == ["=[b]close"]
+    rates = json.loads((out / "sim2sim.json").read_text())["success_rates"]
+    assert rates[passing] - rates[failing] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"sims": "mujoco"}, "two or more different"),
+        ({"sims": "warp, warp"}, "two or more different"),
+        ({"sim": "warp"}, "none in sim"),
+        ({"sims": "mujoco,bullet"}, "'mujoco'"),
+        ({"save_rollouts": "a.motionlib"}, "would overwrite"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(tmp_path, settings, message):
+    with pytest.raises(pe.InputError, match=message):
+        sim_to_sim(mjlab_export(tmp_path)[0], [swaying(0, 3)], out=tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
