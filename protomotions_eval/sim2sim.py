@@ -1,6 +1,5 @@
 """One policy on several simulators, and the clips on which they disagree."""
 
-import gc
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,10 +16,10 @@ from motion_lib.library import ClipInfo, MotionLib
 from motion_lib.lists import list_line
 from protomotions_eval.motions import Paths
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.results.files import _as_csv, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.files import _as_csv, prepare_folder, write_atomically
 from protomotions_eval.results.result import Episodes, Result
 from protomotions_eval.results.terminal import console, progress_bar
-from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
+from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs, publish
 from protomotions_eval.sim import SimConfig, choose_device
 
 FORMAT_VERSION = 1
@@ -94,10 +93,11 @@ def sim_to_sim(
         raise InputError("name two or more different simulators in sims (--sims mujoco,warp), and none in sim")
     for sim in sims:
         SimConfig.load(overrides={"sim": sim})
+    settings["sim"] = "isaaclab" if "isaaclab" in sims else sims[0]  # Isaac Lab's keys are valid only beside it.
     policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
     if options.save_rollouts is not None:
         raise InputError("each simulator would overwrite save_rollouts; remove it, and use `score` for one of them")
-    configs = [options.model_copy(update={"sim": sim} | ({"device": None} if sim == "mujoco" else {})) for sim in sims]
+    configs = [_on(sim, options) for sim in sims]
     for on_sim in configs:  # A missing GPU is found before the first run, not after it.
         choose_device(on_sim)
     if out is not None:
@@ -107,11 +107,10 @@ def sim_to_sim(
     for sim, on_sim in zip(sims, configs, strict=True):
         with progress_bar(progress) as update:
             results[sim] = Scorer(motion_lib, on_sim, on_progress=update).score(policy)
-        gc.collect()  # Its graphs hold GPU memory that the next simulator needs.
         if out is not None:
             for name in (SUMMARY, TABLE, LIST):  # An earlier run's would not describe this result.
                 Path(out, name).unlink(missing_ok=True)
-            save_result(results[sim], Path(out, sim))
+            publish(results[sim], Path(out, sim))
     comparison = SimToSim(results)
     if out is not None:
         _save_differences(comparison, Path(out))
@@ -143,6 +142,12 @@ def print_sim_to_sim(comparison: SimToSim) -> None:
     out.print(clips)
     if count > _ROWS_ON_SCREEN:
         out.print(f"{TABLE} has the other {count - _ROWS_ON_SCREEN:,}.")
+
+
+def _on(sim: str, options: ScoreConfig) -> ScoreConfig:
+    device = None if sim == "mujoco" else options.device
+    scene = options.isaac_scene if sim == "isaaclab" else None
+    return options.model_copy(update={"sim": sim, "device": device, "isaac_scene": scene})
 
 
 def _save_differences(comparison: SimToSim, folder: Path) -> None:

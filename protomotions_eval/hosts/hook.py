@@ -68,6 +68,8 @@ def hook_rsl_rl(
     if on_weights is None:
         settings["reweighting"] = None
     stated = HookConfig.load(config, settings)
+    if stated.isaac_scene is not None:
+        raise InputError("the hook evaluates on an env of its own, so that training's is untouched; remove isaac_scene")
     if not isinstance(contract, Contract):
         source = contract or stated.contract
         own = partial(contract_of_runner, runner)

@@ -1,6 +1,5 @@
 """Scores the checkpoints of any trainer as they appear."""
 
-import gc
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
@@ -128,7 +127,6 @@ class _Watcher:
             self._on_broken(path, checkpoint)
         elif checkpoint.policy.digest() not in (scored.sha256 for scored in self.board.scored):
             self._score(checkpoint)
-            gc.collect()  # The graphs of the policy before refer to each other, and hold the GPU's memory.
         return True
 
     def _read(self, path: Path, stamp: str) -> _Checkpoint | InputError:
@@ -192,6 +190,7 @@ def _settings_that_count(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
     device = choose_device(options).type
     return options.model_dump(mode="json", include=EvaluatorConfig.model_fields.keys() - {"shrink"}) | {
         "sim": options.sim or ("warp" if device == "cuda" else "mujoco"),
+        "isaac_physics": options.isaac_physics,
         "device": device,
         "robot": options.robot and [robot.description.model_dump(mode="json"), _identity(robot.model_file)],
         "contract": options.contract and _identity(options.contract),
