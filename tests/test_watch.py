@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -223,12 +224,12 @@ def test_one_simulator_serves_all_checkpoints_and_nothing_piles_up(run):
     alive = []
 
     def count(scored, board):
-        objects = gc.get_objects()
-        counts = [sum(type(it) is kind for it in objects) for kind in (pe.Policy, Rollout, pe.Result)]
-        alive.append((counts, {id(it) for it in objects if type(it) is pe.TrackingEnv}))
+        kinds = Counter(map(type, gc.get_objects()))
+        envs = {id(it) for it in gc.get_objects() if type(it) is pe.TrackingEnv}
+        alive.append(([kinds[kind] for kind in (pe.Policy, Rollout, pe.Result)], envs))
 
     gc.collect()
-    gc.disable()
+    gc.disable()  # The collector does not see a GPU's memory, so nothing may wait for it.
     try:
         once(run, on_scored=count)
     finally:

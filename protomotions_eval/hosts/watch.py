@@ -62,7 +62,9 @@ def watch(
     if pattern is not None:
         check_pattern(pattern)
     library = motions if isinstance(motions, MotionLib) else None
-    options = ScoreConfig.load(config, settings if library or motions is None else settings | {"motions": motions})
+    if motions is not None:
+        settings["motions"] = None if library else motions
+    options = ScoreConfig.load(config, settings)
     if options.save_rollouts is not None:
         raise InputError("each checkpoint would overwrite save_rollouts; remove it, and use `score` for one of them")
     out = run / "watch" if out is None else Path(out).expanduser()
