@@ -1,0 +1,337 @@
+"""What a sweep plans, keeps and refuses. Its worker runs in this process here; test_sweep_processes has real ones."""
+
+import json
+import pickle
+import random
+import shutil
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+
+import protomotions_eval as pe
+from protomotions_eval import scoring
+from protomotions_eval.cli import main
+from protomotions_eval.results.stored import load_summary
+from protomotions_eval.sweep import driver, trackers, worker
+from protomotions_eval.sweep.checkpoints import find_checkpoints
+from protomotions_eval.sweep.config import SweepKeys
+from protomotions_eval.sweep.crew import Call, Crew
+from protomotions_eval.sweep.driver import run_sweep
+from protomotions_eval.sweep.trackers import SweepConfig
+from protomotions_eval.sweep.worker import Failure, Machine, Worker
+from tests.helpers import CONTRACT, mixed_clips
+from tests.sweep_helpers import SETTINGS, all_rows, stamps, sweep, trap, write_checkpoint, write_inputs
+from tests.test_webhook import hook  # noqa: F401
+
+CLIPS = ["--motions", "clips", "--fps", "50", "--quat-order", "wxyz", "--sim", "mujoco"]
+
+
+def settled(answer):
+    future = Future()
+    (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)
+    return future
+
+
+class InlineWorker:
+    def __init__(self, subject):
+        self.worker = Worker(pickle.loads(pickle.dumps(subject)))
+
+    def ask(self, *request):
+        return settled(self.worker.answer(*request))
+
+    def stop(self):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(driver, "ProcessWorker", InlineWorker)
+    write_inputs(tmp_path)
+
+
+def count_calls(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args, **keywords: calls.append(args) or function(*args, **keywords))
+    return calls
+
+
+def test_each_run_has_the_rows_that_score_gives(sim):
+    result = sweep(seeds=[0, 5], sim=sim)
+    rows = all_rows("out")
+    assert len(rows) == result.num_scored == 8
+    assert len(set(rows.values())) == 6  # A seed changes nothing in the nominal mode.
+    settings = {key: value for key, value in SETTINGS.items() if key != "modes"} | {"sim": sim}
+    for mode in ("nominal", "execution"):
+        pe.score("second.onnx", "clips", out=mode, mode=mode, seed=5, custom_metrics={"trap": trap}, **settings)
+        assert rows[f"second/{mode}/seed_5"] == Path(mode, "episodes.csv").read_bytes()
+    success = result.success["first"]["nominal"]
+    assert (success.rate, success.episodes) == (0.5, 16)
+    assert success.interval_95 == pytest.approx(list(binomtest(2, 4).proportion_ci(method="wilson")))
+
+
+def test_clips_are_read_once_a_rate_and_a_simulator_is_built_once_a_contract(monkeypatch):
+    reads, envs = count_calls(monkeypatch, trackers, "load_motions"), count_calls(monkeypatch, scoring, "TrackingEnv")
+    Path("slow.yaml").write_text("control_fps: 25")
+    checkpoints = {"a": "first.onnx", "slow": "first.onnx", "b": "second.onnx"}
+    result = sweep(checkpoints, contracts={"sl*": "slow.yaml"})
+    assert (len(reads), len(envs), result.errors) == (2, 2, {})
+    rates = [load_summary(f"out/{it}/nominal/seed_0")["provenance"]["contract"]["control_fps"] for it in checkpoints]
+    assert rates == [50, 25, 50]
+
+
+def test_a_library_at_another_rate_stops_only_that_checkpoint():
+    pe.pack("clips", "all.motionlib", fps=50, quat_order="wxyz")
+    write_checkpoint("slow.onnx", contract=CONTRACT.with_changes(control_fps=25))
+    result = run_sweep(["first.onnx", "slow.onnx"], "all.motionlib", out="out", sim="mujoco")
+    assert list(all_rows("out")) == ["first/nominal/seed_0"]
+    assert "packed at 50 Hz" in result.errors["slow"]
+    assert run_sweep("slow.onnx", mixed_clips(2), out="other", sim="mujoco").success["slow"]["nominal"].episodes == 2
+
+
+@pytest.mark.parametrize(("num_envs", "batches"), [(8, [1, 1, 1, 1]), (9, [2, 2, 2, 2]), (24, [3, 3, 3, 1])])
+def test_runs_share_a_batch_only_to_fill_it(num_envs, batches):
+    sweep(["first.onnx"], modes="execution", seeds=range(4), num_envs=num_envs, max_steps=2)
+    notes = [load_summary(f"out/first/execution/seed_{seed}")["provenance"]["sweep"] for seed in range(4)]
+    assert [note["runs_in_batch"] for note in notes] == batches
+    assert all(note["start_seconds"] > 0 for note in notes)
+
+
+def test_more_episodes_than_one_job_table_holds_are_split(monkeypatch):
+    sweep(["first.onnx"], "whole", num_envs=8)
+    for module in (worker, pe.evaluator.jobs):
+        monkeypatch.setattr(module, "MAX_JOBS", 8)
+    assert sweep(["first.onnx"], num_envs=8).errors == {}
+    assert all_rows("out") == all_rows("whole")
+
+
+def test_only_new_or_missing_work_is_done_and_equals_one_sweep():
+    sweep(["first.onnx"], modes="execution", seeds=[1])
+    before = stamps("out")
+    result = sweep(seeds=[0, 1], num_envs=5, threads=1, shrink=False)
+    assert (result.num_scored, result.num_kept) == (7, 1)
+    assert before.items() <= stamps("out").items()
+
+    shutil.rmtree("out/first/nominal")
+    Path("out/second/execution/seed_0/episodes.csv").unlink()
+    Path("out/second/execution/seed_1/summary.json").unlink()
+    Path("out/second/execution/seed_1/.writing-x").mkdir()
+    Path("out/sweep.json").unlink()
+    assert sweep(seeds=[0, 1]).num_scored == 4
+    assert not list(Path("out").rglob(".writing*"))
+    assert sweep(seeds=[0, 1]).success == sweep(seeds=[0, 1], out="whole").success
+    assert all_rows("out") == all_rows("whole")
+
+
+def heavier_robot():
+    for file in Path(pe.robot.__file__).parent.glob("g1.*"):
+        Path(file.name).write_text(file.read_text().replace(' mass="', ' mass="1', 1))
+    return {"robot": "g1.yaml"}
+
+
+def written(name, text, **settings):
+    Path(name).write_text(text)
+    return settings
+
+
+CHANGES = {
+    "another checkpoint": lambda: write_checkpoint("first.onnx", 9) and {},
+    "another contract": lambda: written("soft.yaml", "action_scale: 0.05", contract="soft.yaml"),
+    "other clips": lambda: {"trim_end": 1},
+    "other clips;": lambda: Path("clips/sway00.csv").rename("clips/renamed.csv") and {},
+    "another mode": lambda: written("ice.yaml", "friction: 0.2"),
+    "another robot": heavier_robot,
+    "other criteria": lambda: {"criteria": "fall"},
+    "repeats 2 and not 3": lambda: {"repeats": 3},
+    "max_steps 3 and not None": lambda: {"max_steps": None},
+    "engine mujoco on cpu": lambda: {"sim": "warp"},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_never_mixed_with_old_results(change):
+    Path("ice.yaml").write_text("friction: 0.3")
+    settings = {"modes": "ice.yaml", "max_steps": 3}
+    sweep(["first.onnx"], **settings)
+    before, settings = (stamps("out"), Path("out/sweep.json").read_text()), settings | CHANGES[change]()
+    # What all share is held against the results of checkpoints that are no longer named, too.
+    own = change in ("another checkpoint", "another contract")
+    with pytest.raises(pe.InputError, match=f"out/first/ice/seed_0: it was scored with {change}"):
+        sweep(["first.onnx" if own else "second.onnx"], **settings)
+    assert (stamps("out"), Path("out/sweep.json").read_text()) == before
+
+
+def test_a_checkpoint_that_is_replaced_during_the_sweep_is_an_error(monkeypatch):
+    load = trackers.load_motions
+    monkeypatch.setattr(
+        trackers, "load_motions", lambda *args, **keys: write_checkpoint("first.onnx", 9) and load(*args, **keys)
+    )
+    assert "changed during the sweep" in sweep(modes="nominal").errors["first"]
+    assert list(all_rows("out")) == ["second/nominal/seed_0"]
+
+
+def test_results_that_no_sweep_wrote_are_left_alone():
+    pe.score("first.onnx", mixed_clips(1), out="out/first/nominal/seed_0", sim="mujoco")
+    before = stamps("out")
+    for out, problem in [("out", "no sweep wrote it"), ("out/first/nominal/seed_0", "holds a single result")]:
+        with pytest.raises(pe.InputError, match=problem):
+            sweep(out=out)
+    assert stamps("out") == before
+
+
+def test_the_command_reports_a_bad_file_goes_on_posts_and_recovers(capsys, hook):  # noqa: F811
+    Path("<!here>.onnx").write_text("half a download")
+    command = ["sweep", "best=second.onnx", "--glob", "*.onnx", *CLIPS, "--out", "out"]
+    command += ["--mode", "nominal", "--mode", "base_test", "--seeds", "0,1"]
+    assert main(command) == 1
+    printed = capsys.readouterr()
+    assert "50.0% (15.0% to 85.0%)" in printed.out
+    assert "1 of 3 checkpoints could not be scored" in printed.err
+    plan = json.loads(Path("out/sweep.json").read_text())
+    assert (plan["checkpoints"], plan["modes"]) == (["best", "here-", "first"], ["nominal", "base_test"])
+    assert (list(plan["errors"]), len(all_rows("out"))) == (["here-"], 8)
+    text = hook.posts[0][1]["text"]
+    assert "best: nominal 50.0% (15.0% to 85.0%)" in text and "&lt;!here&gt;.onnx" in text
+    assert Path(text.rpartition("Report: ")[2]).parent.samefile("out")
+
+    write_checkpoint("<!here>.onnx")
+    hook.status = 500
+    assert main(command) == 0
+    assert "4 runs to score, 8 done already" in capsys.readouterr().out
+    assert (json.loads(Path("out/sweep.json").read_text())["errors"], len(hook.posts)) == ({}, 2)
+    assert not any(b"s3cr3t" in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
+
+
+def test_a_yaml_file_holds_a_sweep_and_flags_override_it():
+    Path("sweep.yaml").write_text(
+        "checkpoints: {500: first.onnx, slow: second.onnx}\ncontracts: {500: slow.yaml}\nmode: execution\nseeds: 3\n"
+    )
+    Path("slow.yaml").write_text("control_fps: 25")
+    assert main(["sweep", "--config", "sweep.yaml", *CLIPS, "--modes", "nominal", "--out", "out"]) == 0
+    assert sorted(all_rows("out")) == ["500/nominal/seed_3", "slow/nominal/seed_3"]
+    assert load_summary("out/500/nominal/seed_3")["provenance"]["contract"]["control_fps"] == 25
+    assert SweepConfig.load("sweep.yaml", {"seed": 7}).seeds is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ([], "there are no checkpoints"),
+        (["--glob", "*.pt"], "nothing there matches '*.pt'"),
+        (["--root", "."], "root needs a pattern"),
+        (["a=first.onnx", "A=second.onnx"], "is another checkpoint's too"),
+        (["..=first.onnx"], "cannot name a folder"),
+        (["report.html=first.onnx"], "cannot name a folder"),
+        (["first.onnx", "--contract-for", "frist=twist2"], "no checkpoint has the label 'frist'"),
+        (["first.onnx", "--contract-for", "twist2"], "expected LABEL=CONTRACT"),
+        (["first.onnx", "--seeds", "1", "1"], "given twice"),
+        (["first.onnx", "--seeds", "one"], "seeds.0"),
+        (["first.onnx", "--modes", "hard"], "unknown mode 'hard'"),
+        (["first.onnx", "--modes", "nominal", "--set", "mode=execution"], "both mode and modes"),
+        (["first.onnx", "--seeds", *map(str, range(100_001))], "100,000"),
+        (["first.onnx", "--motions", "nowhere"], "nowhere"),
+        (["first.onnx", "--device", "cuda"], "runs on the CPU"),
+        (["first.onnx", "--set", "save_rollouts=a.motionlib"], "save_rollouts"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(capsys, arguments, problem):
+    assert main(["sweep", *arguments, *CLIPS, "--out", "out"]) == 2
+    assert problem in capsys.readouterr().err
+    assert not all_rows("out")
+
+
+def labels(*checkpoints, earlier=None, **keys):
+    found = find_checkpoints(SweepConfig(checkpoints=checkpoints, **keys), earlier or {})
+    return {label: str(Path(place).relative_to(Path.cwd())) for label, place in found.items()}
+
+
+def test_labels_are_short_in_natural_order_and_stay_when_checkpoints_are_added():
+    for name in ("a/model_1000.pt", "a/model_900.pt", "b 2/model_900.pt", "epoch=3-step=9.ckpt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    assert list(labels(glob="*/*.pt")) == ["a-model_900", "a-model_1000", "b-2-model_900"]
+    assert list(labels(root="a", glob="*.pt")) == list(labels("a/model_1000.pt", "a/model_900.pt", "./a/model_900.pt"))
+    assert list(labels("a/model_900.pt", "b 2/model_900.pt")) == ["a-model_900", "b-2-model_900"]
+    assert labels("epoch=3-step=9.ckpt", "x=a/model_900.pt") == {
+        "x": "a/model_900.pt",
+        "epoch-3-step-9": "epoch=3-step=9.ckpt",
+    }
+    earlier = {"model_900": str(Path("a/model_900.pt").absolute())}
+    assert list(labels("a/model_900.pt", "b 2/model_900.pt", earlier=earlier)) == ["model_900", "b-2-model_900"]
+
+
+@given(st.sets(st.tuples(st.sampled_from(["a", "b/a", "b", "c/b/a"]), st.integers(0, 3000)), min_size=1, max_size=9))
+def test_every_file_gets_one_label_whatever_the_order(files):
+    paths = [f"{folder}/model_{number}.pt" for folder, number in sorted(files)]
+    assert list(labels(*paths).items()) == list(labels(*paths[::-1]).items())
+    assert sorted(labels(*paths).values()) == sorted(paths)
+    in_a = [path for path in labels(*paths).values() if path.startswith("a/")]
+    assert in_a == [path for path in paths if path.startswith("a/")]
+
+
+class Flaky:
+    """Is lost at random, and always on the label `bad`."""
+
+    def __init__(self, rng, asked):
+        self.rng, self.asked, self.alive, self.inputs = rng, asked, True, None
+
+    def ask(self, method, inputs, *arguments):
+        assert self.alive
+        if method == "machine":
+            return settled(Machine("engine", 1))
+        self.asked.append(arguments)
+        self.inputs = inputs or self.inputs
+        lost = arguments[0] == "bad" or self.rng.random() < 0.3
+        return settled(OSError() if lost else (arguments, self.inputs))
+
+    def explain(self, error):
+        return "flaky"
+
+    def stop(self):
+        self.alive = False
+
+
+@given(st.integers(0, 999), st.integers(1, 4), st.booleans())
+def test_every_call_is_answered_once_whichever_workers_are_lost(seed, size, fresh):
+    rng, asked = random.Random(seed), []
+    crew = Crew(lambda: Flaky(rng, asked), size, SweepKeys.model_construct(retries=20))
+    inputs = {"a": ["clips at 50 Hz"], "bad": ["unused"], "b": ["clips at 25 Hz"]}
+    calls = [Call("score", label, [i], inputs[label]) for label in inputs for i in range(6)]
+    answers = list(crew.run(calls, fresh))
+    good = sorted(answer for call, answer in answers if call.label != "bad")
+    assert good == [((label, i), inputs[label]) for label in "ab" for i in range(6)]
+    assert {type(answer) for call, answer in answers if call.label == "bad"} == {Failure}
+    assert max(asked.count(("bad", i)) for i in range(6)) == 21
+
+
+def test_workers_that_never_start_or_differ_hold_up_nothing():
+    def crew(*machines):
+        remotes = [Flaky(random.Random(0), []) for _ in machines]
+        for remote, machine in zip(remotes, machines, strict=True):
+            remote.ask = lambda method, *rest, machine=machine: machine if method == "machine" else settled("done")
+        return Crew(iter(remotes).__next__, 2, SweepKeys.model_construct(retries=1))
+
+    calls, cpu, gpu = [Call("score", "a")] * 2, settled(Machine("cpu", 1)), settled(Machine("gpu", 1))
+    assert [answer for _, answer in crew(Future(), cpu).run(calls)] == ["done", "done"]
+    with pytest.raises(pe.InputError, match="one worker runs cpu and another gpu"):
+        list(crew(cpu, gpu).run(calls * 2))
+    with pytest.raises(ChildProcessError, match="no worker can start"):
+        list(crew(*[settled(OSError()) for _ in range(9)]).run(calls))
+
+
+def test_real_trackers_of_three_contracts_share_a_sweep(data):
+    checkpoints = {
+        "wbc": data / "wbc/policy.onnx",
+        "twist2": data / "twist2/policy/twist2_1017_20k.onnx",
+        "ours": pe.policies.checkpoint.SHIPPED_TRACKER,
+    }
+    settings = {"sim": "mujoco", "max_steps": 10}
+    result = run_sweep(checkpoints, data / "twist2/pkl", out="out", contracts={"twist2": "twist2"}, **settings)
+    pe.score(checkpoints["twist2"], data / "twist2/pkl", out="alone", contract="twist2", **settings)
+    assert (result.errors, len(np.unique(list(all_rows("out").values())))) == ({}, 3)
+    assert all_rows("out")["twist2/nominal/seed_0"] == all_rows("alone")["."]
