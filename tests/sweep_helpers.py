@@ -16,7 +16,14 @@ from tests.test_policies import graph_model
 
 KILL, RAISE, HANG, MARKED = 11.0, 12.0, 13.0, 0.25
 """Values of a checkpoint's last action. What `MARKED` does depends on the files in the working directory."""
-SETTINGS = {"sim": "mujoco", "fps": 50, "quat_order": "wxyz", "modes": "nominal,execution", "repeats": 2}
+SETTINGS = {
+    "sim": "mujoco",
+    "fps": 50,
+    "quat_order": "wxyz",
+    "modes": "nominal,execution",
+    "repeats": 2,
+    "max_steps": 8,
+}
 
 
 def write_checkpoint(path, seed=0, last_action=0.0, contract=CONTRACT):

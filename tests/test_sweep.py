@@ -17,7 +17,7 @@ import protomotions_eval as pe
 from protomotions_eval import scoring
 from protomotions_eval.cli import main
 from protomotions_eval.results.stored import load_summary
-from protomotions_eval.sweep import driver, trackers, worker
+from protomotions_eval.sweep import driver, trackers
 from protomotions_eval.sweep.checkpoints import find_checkpoints
 from protomotions_eval.sweep.config import SweepKeys
 from protomotions_eval.sweep.crew import Call, Crew
@@ -104,8 +104,8 @@ def test_runs_share_a_batch_only_to_fill_it(num_envs, batches):
 
 def test_more_episodes_than_one_job_table_holds_are_split(monkeypatch):
     sweep(["first.onnx"], "whole", num_envs=8)
-    for module in (worker, pe.evaluator.jobs):
-        monkeypatch.setattr(module, "MAX_JOBS", 8)
+    monkeypatch.setattr("protomotions_eval.evaluator.jobs.MAX_JOBS", 8)
+    monkeypatch.setattr(trackers.Trackers, "max_episodes", 8)
     assert sweep(["first.onnx"], num_envs=8).errors == {}
     assert all_rows("out") == all_rows("whole")
 
@@ -197,7 +197,8 @@ def test_the_command_reports_a_bad_file_goes_on_posts_and_recovers(capsys, hook)
     assert (list(plan["errors"]), len(all_rows("out"))) == (["here-"], 8)
     text = hook.posts[0][1]["text"]
     assert "best: nominal 50.0% (15.0% to 85.0%)" in text and "&lt;!here&gt;.onnx" in text
-    assert Path(text.rpartition("Report: ")[2]).parent.samefile("out")
+    assert Path(text.rpartition("Report: ")[2]).samefile("out/report.html")
+    assert "<!here>" not in Path("out/report.html").read_text()
 
     write_checkpoint("<!here>.onnx")
     hook.status = 500
@@ -316,12 +317,30 @@ def test_workers_that_never_start_or_differ_hold_up_nothing():
             remote.ask = lambda method, *rest, machine=machine: machine if method == "machine" else settled("done")
         return Crew(iter(remotes).__next__, 2, SweepKeys.model_construct(retries=1))
 
-    calls, cpu, gpu = [Call("score", "a")] * 2, settled(Machine("cpu", 1)), settled(Machine("gpu", 1))
+    calls, cpu, gpu = [Call("score", "a") for _ in range(2)], settled(Machine("cpu", 1)), settled(Machine("gpu", 1))
     assert [answer for _, answer in crew(Future(), cpu).run(calls)] == ["done", "done"]
     with pytest.raises(pe.InputError, match="one worker runs cpu and another gpu"):
-        list(crew(cpu, gpu).run(calls * 2))
+        list(crew(cpu, gpu).run(calls))
     with pytest.raises(ChildProcessError, match="no worker can start"):
         list(crew(*[settled(OSError()) for _ in range(9)]).run(calls))
+
+
+def test_a_server_gets_one_worker_at_a_time():
+    running, most = [], []
+
+    class Remote:
+        def ask(self, method, inputs, *arguments):
+            if method == "machine":
+                return settled(Machine("cpu", 1))
+            running.append(arguments[0])
+            most.append((running.count("served"), running.count("file")))
+            future = settled("done")
+            future.result = lambda: running.remove(arguments[0])
+            return future
+
+    calls = [Call("score", label, server=url) for label, url in [("served", "url"), ("file", None)] for _ in range(5)]
+    assert len(list(Crew(Remote, 3, SweepKeys.model_construct()).run(calls))) == 10
+    assert np.max(most, axis=0).tolist() == [1, 3]
 
 
 def test_real_trackers_of_three_contracts_share_a_sweep(data):

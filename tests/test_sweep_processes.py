@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -125,25 +126,22 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes_and_a_second_one_is_kept_ou
     assert all_rows("out") == all_rows(persistent / "out")
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_two_ray_workers_give_the_persistent_workers_rows(cluster, persistent, killed, caplog):
-    if killed:
-        Path("kill-worker").touch()
+def test_two_ray_workers_give_the_persistent_workers_rows(cluster, persistent):
     assert sweep(workers=2).errors == {}
     assert all_rows("out") == all_rows(persistent / "out")
-    assert ("second: its worker was lost" in caplog.text) == killed
     assert not cluster.ray.is_initialized()
 
 
-def test_ray_gives_each_worker_a_share(cluster):
-    """One worker is held until the other has done the rest, so this does not depend on which starts first."""
+def test_two_ray_workers_work_at_once_and_a_killed_ones_share_is_redone(cluster, persistent):
     Path("hold").touch()
-    code = "from tests.sweep_helpers import sweep; sweep({'a': 'second.onnx', 'b': 'first.onnx'}, workers=2)"
-    with python(code) as process:
-        wait_for(lambda: is_written("held") and len(list(Path("out").glob("b/*/*/summary.json"))) == 2, process)
-        os.kill(int(Path("held").read_text()), 9)
-    assert (process.returncode, len(all_rows("out"))) == (0, 4)
-    assert not any(worker.endswith(":" + Path("held").read_text()) for worker in workers("out"))
+    code = "from tests.sweep_helpers import sweep; sweep({'second': 'second.onnx', 'first': 'first.onnx'}, workers=2)"
+    with python(code, stderr=Path("log").open("w")) as process:  # noqa: SIM115
+        # One worker is held in the middle of its share while the other does the rest.
+        wait_for(lambda: is_written("held") and len(list(Path("out").glob("first/*/*/summary.json"))) == 2, process)
+        os.kill(int(Path("held").read_text()), signal.SIGKILL)
+    assert process.returncode == 0
+    assert "second: its worker was lost" in Path("log").read_text()
+    assert all_rows("out") == all_rows(persistent / "out")
 
 
 def command_line(pid):

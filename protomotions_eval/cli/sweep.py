@@ -4,14 +4,17 @@ import argparse
 from typing import Any
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli.settings import add_setting_flags, overrides
+from protomotions_eval.cli.settings import add_setting_flags
+from protomotions_eval.cli.task import add_task_flags, task_settings
 
 _MANY = {"nargs": "+", "action": "extend"}
 # A flag sets the config key of its own name.
 _FLAGS: dict[str, dict[str, Any]] = {
+    "task": {"metavar": "NAME", "help": "sweep camera policies on this task, such as touch, and not trackers on clips"},
     "root": {"metavar": "DIR", "help": "folder in which --glob looks (default: the working directory)"},
     "glob": {"metavar": "PATTERN", "help": "more checkpoints, such as '*/model_*.pt'"},
-    "modes": _MANY | {"metavar": "NAME|FILE", "help": "nominal (default), base_test, execution, or YAML files"},
+    "modes": _MANY
+    | {"metavar": "NAME|FILE", "help": "nominal (default), base_test, execution, YAML files, or a task's modes"},
     "seeds": _MANY | {"metavar": "N", "help": "seeds of all that is random in an episode (default: 0)"},
     "fresh_process": {"action": "store_true", "default": None, "help": "start a new process for each run"},
     "workers": {"type": int, "metavar": "N", "help": "more than one run on Ray (default: 1, or with --ray one a GPU)"},
@@ -24,10 +27,20 @@ _ALIASES = {"modes": ["--mode"], "seeds": ["--seed"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoints", nargs="*", metavar="[LABEL=]CHECKPOINT", help="anything that `score` opens")
+    parser.add_argument(
+        "checkpoints",
+        nargs="*",
+        metavar="[LABEL=]CHECKPOINT",
+        help="what `score` opens or, with --task, what `task` does",
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="folder of the sweep")
-    add_setting_flags(parser)
-    group = parser.add_argument_group("sweep", conflict_handler="resolve")
+    # Flags that several of these define end up in the one that is filled last.
+    titles = ("sweep", "each run", "with --task")
+    groups: list[Any] = [parser.add_argument_group(title, conflict_handler="resolve") for title in titles]
+    group, each_run, with_task = groups
+    add_task_flags(with_task)
+    add_setting_flags(each_run)
+    parser.set_defaults(mode=None, seed=None)
     for key, options in _FLAGS.items():
         group.add_argument("--" + key.replace("_", "-"), *_ALIASES.get(key, []), **options)
     group.add_argument(
@@ -46,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     result = run_sweep(out=arguments.out, config=arguments.config, progress=True, **_settings(arguments))
     console().print("", "Success, with its 95% interval", result.table(), "", sep="\n")
-    console().print(f"Results are in {arguments.out}")
+    console().print(f"The report is {result.report}")
     notify(result.lines(), result.report)
     if result.errors:
         lines = [f"{label}: {message}" for label, message in result.errors.items()]
@@ -55,7 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    settings = overrides(arguments) | {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    settings = task_settings(arguments)
+    settings |= {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
     if arguments.checkpoints:
         settings["checkpoints"] = arguments.checkpoints
     for assignment in arguments.contract_for:

@@ -4,11 +4,13 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 
 from motion_lib.errors import InputError
 from motion_lib.names import distinct_names
+from protomotions_eval.policies.contract_files import BUILT_IN
+from protomotions_eval.remote.link import Link
 from protomotions_eval.sweep.config import SweepKeys
 
 _MAX_LABEL = 100
@@ -16,9 +18,22 @@ _MAX_LABEL = 100
 _LABEL = re.compile(rf"\w[\w.+-]{{0,{_MAX_LABEL - 1}}}(?<!\.json)(?<!\.html)(?<!\.csv)", re.IGNORECASE)
 
 
-def absolute(path: str | Path) -> str:
-    """Workers have other working directories. Links stay, since a run's settings are looked for beside the link."""
-    return str(Path(path).expanduser().absolute())
+def is_url(place: str) -> bool:
+    return place.lower().startswith(("http://", "https://"))
+
+
+def locate(place: str | Path) -> str:
+    """A place that means the same to a worker in another directory.
+
+    Links stay, since a run's settings are looked for beside the link. A URL that holds a secret is refused.
+    """
+    if isinstance(place, str) and is_url(place):
+        return ",".join(Link(url).url for url in place.split(","))
+    return str(Path(place).expanduser().absolute())
+
+
+def locate_contract(source: Path | None) -> Path | None:
+    return source if source is None or str(source) in BUILT_IN else Path(locate(source))
 
 
 def natural_key(text: str) -> tuple[list[str | int], str]:
@@ -26,16 +41,14 @@ def natural_key(text: str) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", text))], text
 
 
-def find_checkpoints(
-    keys: SweepKeys, earlier: Mapping[str, str], locate: Callable[[str], str] = absolute
-) -> dict[str, str]:
+def find_checkpoints(keys: SweepKeys, earlier: Mapping[str, str], names: Collection[str] = ()) -> dict[str, str]:
     """Each checkpoint's place by its label: labelled ones as given, then the rest in natural order.
 
     Args:
         earlier: Places by label, from earlier sweeps into the folder. They keep their labels whatever is added.
-        locate: Turns what the user wrote into a place that a worker can open.
+        names: Places that are no paths.
     """
-    given = [(label, locate(place)) for label, place in map(_split, keys.checkpoints)]
+    given = [(label, place if place in names else locate(place)) for label, place in map(_split, keys.checkpoints)]
     labelled = list(dict.fromkeys((label, place) for label, place in given if label is not None))
     wanted = {place: _stem(place) for label, place in given if label is None} | _matches(keys)
     for _, place in labelled:
@@ -47,9 +60,9 @@ def find_checkpoints(
     kept = {place: label for label, place in earlier.items() if place in wanted and label not in taken}
     places = sorted(wanted, key=natural_key)
     # Labels that are settled take part, so that a newcomer of the same name gets a longer one.
-    names = [(kept.get(place, wanted[place]), (*PurePath(place).parent.parts, _stem(place))) for place in places]
+    wishes = [(kept.get(place, wanted[place]), (*PurePath(place).parent.parts, _stem(place))) for place in places]
     settled = [(label, (*PurePath(place).parent.parts, label)) for label, place in labelled]
-    made = zip(places, distinct_names(names + settled), strict=False)
+    made = zip(places, distinct_names(wishes + settled), strict=False)
     found = labelled + [(kept.get(place) or _as_label(name), place) for place, name in made]
 
     counts = Counter(label.casefold() for label, _ in found)
@@ -72,7 +85,7 @@ def _matches(keys: SweepKeys) -> dict[str, str]:
     """The label that each match wants, by its place. It depends on no other match."""
     if keys.glob is None:
         return {}
-    root = Path(absolute(keys.root or "."))
+    root = Path(locate(keys.root or "."))
     matches = [PurePath(match) for match in glob.glob(keys.glob, root_dir=root, recursive=True)]  # noqa: PTH207
     if not matches:
         raise InputError(f"{root}: nothing there matches {keys.glob!r}; check --root and --glob")
@@ -80,6 +93,8 @@ def _matches(keys: SweepKeys) -> dict[str, str]:
 
 
 def _stem(place: str) -> str:
+    if is_url(place):
+        return place.partition("://")[2].partition(",")[0]
     return PurePath(place).name if Path(place).is_dir() else PurePath(place).stem
 
 

@@ -1,14 +1,27 @@
 """The keys that a sweep adds to those of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from protomotions_eval.config import Config
 
 MAX_RUNS = 100_000
+# They change only the time taken, or results are held to what they lead to: the engine, a mode's ranges, a contract.
+_INCIDENTAL_KEYS = {
+    "num_envs",
+    "threads",
+    "shrink",
+    "sim",
+    "device",
+    "mode",
+    "modes",
+    "seed",
+    "contract",
+    "isaac_scene",
+}
 _PLURALS = {"mode": "modes", "seed": "seeds"}
 
 
@@ -32,6 +45,10 @@ Listed = BeforeValidator(_listed)
 
 
 class SweepKeys(Config):
+    """A base for the config of one run, which must add `modes`."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     checkpoints: Annotated[tuple[str, ...], BeforeValidator(_as_checkpoints)] = ()
     """Each is `PATH` or `LABEL=PATH`. A mapping from label to path does as well."""
     root: Path | None = None
@@ -63,6 +80,10 @@ class SweepKeys(Config):
     @property
     def uses_ray(self) -> bool:
         return self.ray is not None or (self.workers or 1) > 1
+
+    def decisive(self, but: Collection[str]) -> dict[str, Any]:
+        """As JSON, the settings that must stay the same for results to share a folder."""
+        return self.model_dump(mode="json", exclude={*SweepKeys.model_fields, *_INCIDENTAL_KEYS, *but})
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -29,7 +29,7 @@ class Remote(Protocol):
     def stop(self) -> None: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """Of a `Worker` method, whose first argument is the label."""
 
@@ -37,6 +37,8 @@ class Call:
     label: str
     arguments: Sequence[Any] = ()
     inputs: Inputs | None = None
+    server: str | None = None
+    """Calls that name the same one never run at the same time."""
     crashes: int = 0
 
 
@@ -108,8 +110,8 @@ class Crew:
 
     def _assign(self, queue: deque[Call]) -> None:
         for seat in self._seats:
-            if seat.pending is None and queue:
-                call = seat.call = queue.popleft()
+            if seat.pending is None and (call := self._take_call(queue)) is not None:
+                seat.call = call
                 news = None if call.inputs is seat.inputs else call.inputs
                 seat.inputs = call.inputs or seat.inputs
                 seat.deadline = time.monotonic() + (self._keys.timeout or math.inf)
@@ -118,13 +120,21 @@ class Crew:
             self._seats.append(_Seat(self._hire()))
             self._seats[-1].greet()
 
+    def _take_call(self, queue: deque[Call]) -> Call | None:
+        in_use = {seat.call.server for seat in self._seats if seat.call} - {None}
+        call = next((call for call in queue if call.server not in in_use), None)
+        if call is not None:
+            queue.remove(call)
+        return call
+
     def _next_to_answer(self) -> _Seat:
         """Or to pass its deadline."""
         busy = {seat.pending: seat for seat in self._seats if seat.pending is not None}
         urgent = min(busy.values(), key=lambda seat: seat.deadline)
         patience = None if urgent.deadline == math.inf else max(urgent.deadline - time.monotonic(), 0)
         done = wait(busy, patience, FIRST_COMPLETED).done
-        return next((seat for future, seat in busy.items() if future in done), urgent)
+        answered = (seat for future, seat in busy.items() if future in done)
+        return min(answered, key=lambda seat: seat.call is not None, default=urgent)  # Newcomers first.
 
     def _take_answer(self, seat: _Seat) -> Any:
         future, seat.pending, seat.call, seat.deadline = seat.pending, None, None, math.inf

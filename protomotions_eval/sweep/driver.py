@@ -10,8 +10,11 @@ from typing import Any
 from motion_lib.clip import Clip
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
+from protomotions_eval.config import read_yaml
 from protomotions_eval.motions import Paths
+from protomotions_eval.results.report import write_sweep_report
 from protomotions_eval.results.terminal import console
+from protomotions_eval.sweep.cameras import CameraPolicies, TaskSweepConfig
 from protomotions_eval.sweep.config import MAX_RUNS
 from protomotions_eval.sweep.crew import Call, Crew
 from protomotions_eval.sweep.folder import Run, SweepFolder, locked
@@ -39,17 +42,22 @@ def run_sweep(
         checkpoints: Paths, or paths by label. None: the config's.
         motions: Paths, a library, or a list of clips. None: the config's.
         out: The sweep's folder.
-        config: A YAML file of `SweepConfig` keys.
+        config: A YAML file of `SweepConfig` keys or, if there is a `task`, of `TaskSweepConfig` keys.
         progress: Whether to print a line for each run as it ends.
-        settings: `SweepConfig` keys, which override the file's.
+        settings: Such keys, which override the file's.
     """
+    is_task = "task" in settings or (config is not None and "task" in read_yaml(Path(config)))
     in_memory = isinstance(motions, MotionLib) or (isinstance(motions, list) and Clip in map(type, motions))
-    given = {"checkpoints": checkpoints, "motions": None if in_memory else motions}
-    options = SweepConfig.load(config, settings | {key: value for key, value in given.items() if value is not None})
-    clips: Any = motions if in_memory else None
+    clips: Any = motions if in_memory and not is_task else None
+    given = {"checkpoints": checkpoints, "motions": motions if clips is None else None}
+    settings |= {key: value for key, value in given.items() if value is not None}
+    make_subject: Callable[[Mapping[str, str]], Subject] = (
+        partial(CameraPolicies, TaskSweepConfig.load(config, settings))
+        if is_task
+        else partial(Trackers, SweepConfig.load(config, settings), clips)
+    )
     with locked(Path(out).expanduser()) as folder:
-        subject = Trackers(options, clips, folder.labels)
-        return _Sweep(subject, folder, console().print if progress else lambda line: None).run()
+        return _Sweep(make_subject(folder.labels), folder, console().print if progress else lambda line: None).run()
 
 
 class _Sweep:
@@ -79,11 +87,13 @@ class _Sweep:
             self._score(crew, kept)
         success = {label: self._success(label) for label in self._subject.checkpoints}
         scored = len(self._folder.done) - before
-        return SweepResult(self._folder.path, list(self._modes), success, self._errors, scored, kept)
+        report = write_sweep_report(self._folder.path)
+        return SweepResult(report, list(self._modes), success, self._errors, scored, kept)
 
     def _identify(self, crew: Crew) -> None:
         """Opens every checkpoint first, so that a bad file is heard of now and not in the morning."""
-        for call, answer in crew.run([Call("identify", label) for label in self._subject.checkpoints]):
+        calls = [Call("identify", label, server=self._subject.server_of(label)) for label in self._subject.checkpoints]
+        for call, answer in crew.run(calls):
             if isinstance(answer, Failure):
                 self._fail(call.label, answer.message)
             else:
@@ -106,22 +116,23 @@ class _Sweep:
     def _made_from(self, run: Run, control_fps: float) -> dict[str, Any]:
         """All that this sweep knows of what decides such a run's rows. The run may be of a sweep with other labels."""
         own = self._identities[run.label]._asdict() if run.label in self._identities else {}
+        own.pop("max_envs", None)
         mode = {"mode": self._modes[run.mode]} if run.mode in self._modes else {}
         return own | self._settings | mode | {"clips": self._inputs(control_fps).digest}
 
     def _score(self, crew: Crew, kept: int) -> None:
         calls = self._calls(crew)
         planned, ended = sum(len(call.arguments[1]) for call in calls), 0
-        self._say(f"{planned:,} runs to score, {kept:,} done already, on {crew.machine.engine}")
+        self._say(f"{planned:,} runs to score, {kept:,} done already, with {crew.machine.engine}")
         for call, answer in crew.run(calls, fresh=self._subject.config.fresh_process):
             if isinstance(answer, Failure):
                 self._fail(call.label, answer.message)
                 self._save_plan()
                 continue
             identity, trials = call.arguments
-            for trial, result in zip(trials, answer, strict=True):
+            for trial, (result, media) in zip(trials, answer, strict=True):
                 run, ended = Run(call.label, trial.mode.name, trial.seed), ended + 1
-                self._folder.save_run(run, result, self._made_from(run, identity.control_fps))
+                self._folder.save_run(run, result, media, self._made_from(run, identity.control_fps))
                 self._say(f"[{ended}/{planned}] {run.label}, {run.mode}, seed {run.seed}: {result.success_rate:.1%}")
 
     def _calls(self, crew: Crew) -> list[Call]:
@@ -135,10 +146,11 @@ class _Sweep:
         for label, trials in missing.items():
             identity = self._identities[label]
             inputs = self._inputs(identity.control_fps)
-            size = max(1, min(math.ceil(crew.machine.batch_size / inputs.episodes), most))
+            envs = min(crew.machine.batch_size, identity.max_envs)
+            size = max(1, min(math.ceil(envs / inputs.episodes), most))
             batches = (trials[start : start + size] for start in range(0, len(trials), size))
             calls = by_contract.setdefault(identity.contract, [])
-            calls += [Call("score", label, (identity, batch), inputs) for batch in batches]
+            calls += [Call("score", label, (identity, batch), inputs, subject.server_of(label)) for batch in batches]
         return [call for calls in by_contract.values() for call in calls]
 
     def _runs(self, label: str) -> list[Run]:

@@ -15,12 +15,15 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from motion_lib.errors import InputError
+from protomotions_eval.results import media
+from protomotions_eval.results.checkpoints import SWEEP_FILE
 from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.stored import load_summary, read_versioned
 
 FORMAT_VERSION = 1
-_PLAN = "sweep.json"
+_HASHED = ("checkpoint", "contract", "clips", "robot", "tracker")
 
 
 class Run(NamedTuple):
@@ -34,13 +37,14 @@ class Done(NamedTuple):
 
     made_from: dict[str, Any]
     success_rate: float
+    library: str
     num_clips: int
     num_episodes: int
 
     @classmethod
     def of(cls, summary: dict[str, Any]) -> "Done":
-        made_from = summary["provenance"]["sweep"]["made_from"]
-        return cls(made_from, summary["success_rate"], summary["num_clips"], summary["num_evaluated"])
+        origin, counts = summary["provenance"], (summary["num_clips"], summary["num_evaluated"])
+        return cls(origin["sweep"]["made_from"], summary["success_rate"], origin["library_sha256"], *counts)
 
 
 class _Plan(BaseModel):
@@ -58,7 +62,8 @@ class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.done = {run: self._read(run) for run in self._find_runs()}
-        labels = read_versioned(path / _PLAN, FORMAT_VERSION, _Plan)["labels"] if (path / _PLAN).exists() else {}
+        plan = path / SWEEP_FILE
+        labels = read_versioned(plan, FORMAT_VERSION, _Plan)["labels"] if plan.exists() else {}
         scored = {run.label for run in self.done}
         self.labels: dict[str, str] = {label: place for label, place in labels.items() if label in scored}
 
@@ -72,22 +77,30 @@ class SweepFolder:
             if made_from.get(key) == value:
                 continue
             change = f"{key} {made_from.get(key)} and not {value}"
-            if isinstance(value, dict | list) or key in ("checkpoint", "contract", "clips", "robot", "tracker"):
-                change = f"other {key}" if key in ("clips", "criteria", "custom_metrics") else f"another {key}"
+            if key in _HASHED or isinstance(value, dict | list):
+                change = f"other {key}" if key.endswith(("s", "criteria")) else f"another {key}"
             fix = "go back to that, or choose another --out"
             if key in ("checkpoint", "contract"):
                 fix = f"give the new one another label with LABEL=PATH, or remove {self.path / run.label}"
             raise InputError(f"{self.folder_of(run)}: it was scored with {change}; {fix}")
 
-    def save_run(self, run: Run, result: Result, made_from: Mapping[str, Any]) -> None:
+    def save_run(self, run: Run, result: Result, files: Mapping[str, bytes], made_from: Mapping[str, Any]) -> None:
+        """`files` are its media. They go first, so that a run that is done has them."""
+        folder = self.folder_of(run)
+        for stale in ("summary.json", PAGE):  # Of a run of which the user removed a part.
+            (folder / stale).unlink(missing_ok=True)
+        media.clear_media(folder)
+        if files:
+            prepare_folder(folder / media.FOLDER)
+            write_atomically(folder / media.FOLDER, files)
         result.provenance["sweep"]["made_from"] = dict(made_from)
-        save_result(result, self.folder_of(run))
+        save_result(result, folder)
         self.done[run] = self._read(run)
 
     def save_plan(self, checkpoints: Mapping[str, str], plan: Mapping[str, Any], errors: Mapping[str, str]) -> None:
         content = {"format_version": FORMAT_VERSION, "checkpoints": list(checkpoints), **plan, "errors": dict(errors)}
         content["labels"] = self.labels | dict(checkpoints)
-        write_atomically(self.path, {_PLAN: (json.dumps(content, indent=2) + "\n").encode()})
+        write_atomically(self.path, {SWEEP_FILE: (json.dumps(content, indent=2) + "\n").encode()})
 
     def _find_runs(self) -> Iterator[Run]:
         for summary in sorted(self.path.glob("*/*/seed_*/summary.json")):
@@ -114,6 +127,6 @@ def locked(path: Path) -> Iterator[SweepFolder]:
     except Timeout:
         raise InputError(f"{path}: another sweep is writing here; wait for it, or choose another --out") from None
     with lock:
-        for unfinished in [*path.glob(f"{STAGING_PREFIX}*"), *path.glob(f"*/*/seed_*/{STAGING_PREFIX}*")]:
+        for unfinished in [*path.glob(f"{STAGING_PREFIX}*"), *path.glob(f"*/*/seed_*/**/{STAGING_PREFIX}*")]:
             shutil.rmtree(unfinished)
         yield SweepFolder(path)

@@ -22,9 +22,10 @@ class Success(NamedTuple):
 
     @classmethod
     def over(cls, runs: Sequence[Done]) -> Self:
-        """Seeds and repeats play the same clips again, so the clip is the unit."""
+        """Seeds and repeats play the same clips again, so the clip is the unit. A task has other episodes each seed."""
         rate = fmean(run.success_rate for run in runs)
-        return cls(rate, wilson_interval(rate, runs[0].num_clips), sum(run.num_episodes for run in runs))
+        clips = sum({run.library: run.num_clips for run in runs}.values())
+        return cls(rate, wilson_interval(rate, clips), sum(run.num_episodes for run in runs))
 
     def __str__(self) -> str:
         return "{:.1%} ({:.1%} to {:.1%})".format(self.rate, *self.interval_95)
@@ -32,7 +33,7 @@ class Success(NamedTuple):
 
 @dataclass(frozen=True)
 class SweepResult:
-    folder: Path
+    report: Path
     modes: list[str]
     success: dict[str, dict[str, Success]]
     """By label and mode. A mode is left out unless all of its seeds were scored."""
@@ -42,10 +43,6 @@ class SweepResult:
     """Runs that this call scored."""
     num_kept: int
     """Runs that it found done."""
-
-    @property
-    def report(self) -> Path:
-        return self.folder / "report.html"
 
     def table(self) -> Table:
         table = Table("Checkpoint", *self.modes, box=box.SIMPLE_HEAD, show_edge=False)

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import mujoco
 import numpy as np
 
+from protomotions_eval.evaluator.jobs import MAX_JOBS
+from protomotions_eval.policies.contract import Contract
 from protomotions_eval.results.result import Result
 from protomotions_eval.robot.robot import Robot
+from protomotions_eval.sim import MAX_ENVS
 
 
 class Identity(NamedTuple):
@@ -19,6 +22,8 @@ class Identity(NamedTuple):
     contract: str
     """Checkpoints for which this is the same can share a simulator."""
     control_fps: float
+    max_envs: int = MAX_ENVS
+    """The most envs that it can fill. This alone changes no result."""
 
 
 class Inputs(NamedTuple):
@@ -41,11 +46,13 @@ class Subject(ABC):
         config: The `SweepKeys` and the settings of one run, which include `SimConfig`'s.
         trials: Each has a `seed` and a `mode`, which has a `name`.
         checkpoints: Each one's place by its label.
+        max_episodes: The most that one scorer's trials may have together.
     """
 
     config: Any
     trials: Sequence[Any]
     checkpoints: Mapping[str, str]
+    max_episodes = MAX_JOBS
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -65,9 +72,21 @@ class Subject(ABC):
     @abstractmethod
     def make_scorer(self, content: Any, trials: Sequence[Any], on_progress: Any) -> TrialScorer: ...
 
+    def server_of(self, label: str) -> str | None:
+        """A server may keep one episode's state, so it gets one worker at a time."""
+        return None
+
+    def media_of(self, scorer: TrialScorer, result: Result) -> dict[str, bytes]:
+        """The files of the result's `media/` folder."""
+        return {}
+
 
 def digest_of(content: str | bytes) -> str:
     return hashlib.sha256(content if isinstance(content, bytes) else content.encode(errors="replace")).hexdigest()
+
+
+def contract_digest(contract: Contract) -> str:
+    return digest_of(contract.model_dump_json(exclude_defaults=True))
 
 
 def robot_digest(robot: Robot) -> str:

@@ -5,37 +5,32 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from motion_lib.clip import Clip
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
 from protomotions_eval.env.tracking import check_contract
 from protomotions_eval.env.variations import Mode
-from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
-from protomotions_eval.motions import load_motions
-from protomotions_eval.policies.contract_files import BUILT_IN
+from protomotions_eval.evaluator.config import Trial
+from protomotions_eval.motions import MotionsConfig, load_motions
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.scoring import ScoreConfig, Scorer
-from protomotions_eval.sweep.checkpoints import absolute, find_checkpoints
+from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.sweep.config import Listed, SweepKeys
-from protomotions_eval.sweep.subject import Identity, Inputs, Subject, digest_of, robot_digest
-
-# Enough constraint rows select another GPU solver, which rounds differently.
-_DECISIVE_KEYS = {*EvaluatorConfig.model_fields, "room"} - {"mode", "seed", "shrink", "reweighting", "save_rollouts"}
+from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, digest_of, robot_digest
 
 
 class SweepConfig(SweepKeys, ScoreConfig):
     """Every key of `sweep`: the same in YAML, on the command line and in Python."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     modes: Annotated[tuple[Mode, ...] | None, Listed] = Field(None, min_length=1)
     """None: `mode` alone."""
     contracts: dict[str, Path] = Field(default_factory=dict)
     """By label or pattern of labels, the first that fits. Other checkpoints get `contract`."""
     save_rollouts: None = None
+    isaac_scene: None = None
 
 
 class Trackers(Subject):
@@ -51,8 +46,8 @@ class Trackers(Subject):
         modes, seeds = config.modes or [config.mode], config.seeds or [config.seed]
         self.trials = [Trial(mode=mode, seed=seed) for mode in modes for seed in seeds]
         places = {
-            "motions": tuple(Path(absolute(path)) for path in config.motions or ()) if clips is None else None,
-            "robot": config.robot and Path(absolute(config.robot)),
+            "motions": tuple(Path(locate(path)) for path in config.motions or ()) if clips is None else None,
+            "robot": config.robot and Path(locate(config.robot)),
         }
         self.config = config.model_copy(update=places)
 
@@ -60,7 +55,8 @@ class Trackers(Subject):
         return {key: value for key, value in vars(self).items() if key not in ("_clips", "_robot")}
 
     def settings(self) -> dict[str, Any]:
-        return self.config.model_dump(mode="json", include=_DECISIVE_KEYS) | {"robot": robot_digest(self._robot)}
+        told_apart = {*MotionsConfig.model_fields, "contracts", "reweighting", "save_rollouts"}
+        return self.config.decisive(but=told_apart) | {"robot": robot_digest(self._robot)}
 
     def read_inputs(self, control_fps: float) -> Inputs:
         config, library = self.config, self._clips
@@ -74,8 +70,7 @@ class Trackers(Subject):
 
     def open(self, label: str) -> tuple[Policy, Identity]:
         policy = load_policy(self.checkpoints[label], self._contracts[label])
-        contract = digest_of(policy.contract.model_dump_json(exclude_defaults=True))
-        return policy, Identity(policy.digest(), contract, policy.contract.control_fps)
+        return policy, Identity(policy.digest(), contract_digest(policy.contract), policy.contract.control_fps)
 
     def identify(self, label: str) -> Identity:
         policy, identity = self.open(label)
@@ -87,14 +82,13 @@ class Trackers(Subject):
         return Scorer(content, self.config, trials, on_progress)
 
 
-def _contracts(config: SweepConfig, labels: list[str]) -> dict[str, str | None]:
+def _contracts(config: SweepConfig, labels: list[str]) -> dict[str, Path | None]:
     for pattern in config.contracts:
         if not any(fnmatchcase(label, pattern) for label in labels):
             raise InputError(f"contracts: no checkpoint has the label {pattern!r}; choose from {', '.join(labels)}")
 
-    def contract_of(label: str) -> str | None:
+    def contract_of(label: str) -> Path | None:
         fitting = (source for pattern, source in config.contracts.items() if fnmatchcase(label, pattern))
-        source = next(fitting, config.contract)
-        return None if source is None else str(source) if str(source) in BUILT_IN else absolute(source)
+        return locate_contract(next(fitting, config.contract))
 
     return {label: contract_of(label) for label in labels}

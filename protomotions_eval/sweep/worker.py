@@ -1,6 +1,5 @@
 """The side of a sweep that opens checkpoints and simulates. It writes no file."""
 
-import gc
 import os
 import socket
 import time
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import mujoco
 
 from motion_lib.errors import InputError
-from protomotions_eval.evaluator.jobs import MAX_JOBS
 from protomotions_eval.results.result import Result
 from protomotions_eval.sim import batch_size, choose_device
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, TrialScorer
@@ -48,6 +46,8 @@ class Worker:
             return getattr(self, method)(*arguments)
         except InputError as error:
             return Failure(str(error), is_crash=False)
+        except ConnectionError as error:  # A policy's server may be back for the next try.
+            return Failure(str(error), is_crash=True)
         except Exception as error:
             traceback.print_exc()
             return Failure(f"it crashed with {type(error).__name__}: {error!s:.1000}", is_crash=True)
@@ -63,14 +63,14 @@ class Worker:
     def identify(self, label: str) -> Identity:
         return self._subject.identify(label)
 
-    def score(self, label: str, expected: Identity, trials: Sequence[Any]) -> list[Result]:
-        """These trials in one batch."""
-        gc.collect()  # Earlier policies' graphs refer to themselves, and hold the GPU's memory.
+    def score(self, label: str, expected: Identity, trials: Sequence[Any]) -> list[tuple[Result, dict[str, bytes]]]:
+        """These trials in one batch: each one's result and media."""
         policy, identity = self._subject.open(label)
         if identity != expected:
             raise InputError(f"{self._subject.checkpoints[label]}: it changed during the sweep; sweep a copy of it")
         self._first_steps = None
-        results = self._scorer_for(trials).score_trials(policy, trials)
+        scorer = self._scorer_for(trials)
+        results = scorer.score_trials(policy, trials)
         for result in results:
             result.provenance["sweep"] = {
                 "label": label,
@@ -78,15 +78,15 @@ class Worker:
                 "runs_in_batch": len(trials),
                 "start_seconds": self._first_steps and self._first_steps - self._last_end,
             }
-        return results
+        return [(result, self._subject.media_of(scorer, result)) for result in results]
 
     def _scorer_for(self, trials: Sequence[Any]) -> TrialScorer:
-        every = self._subject.trials
-        serves_all = not self._subject.config.fresh_process and len(every) * self._inputs.episodes <= MAX_JOBS
-        served = every if serves_all else trials
+        subject = self._subject
+        all_fit = len(subject.trials) * self._inputs.episodes <= subject.max_episodes
+        served = subject.trials if all_fit and not subject.config.fresh_process else trials
         if self._scorer is None or self._scorer[0] != served:
             self._scorer = None
-            self._scorer = served, self._subject.make_scorer(self._inputs.content, served, self._note_steps)
+            self._scorer = served, subject.make_scorer(self._inputs.content, served, self._note_steps)
         return self._scorer[1]
 
     def _note_steps(self, progress: Any) -> None:

@@ -1,0 +1,84 @@
+"""A sweep of camera policies over a task's episodes."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from motion_lib.errors import InputError
+from protomotions_eval.evaluator.jobs import MAX_JOBS
+from protomotions_eval.policies.chunks import ChunkPolicy
+from protomotions_eval.results import media
+from protomotions_eval.results.result import Result
+from protomotions_eval.sim import choose_device
+from protomotions_eval.sweep.checkpoints import find_checkpoints, is_url, locate, locate_contract
+from protomotions_eval.sweep.config import Listed, SweepKeys
+from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, robot_digest
+from protomotions_eval.tasks.config import TaskConfig
+from protomotions_eval.tasks.loading import load_chunk_policy, load_task
+from protomotions_eval.tasks.modes import TaskMode, TaskTrial
+from protomotions_eval.tasks.protocol import FPS
+from protomotions_eval.tasks.scoring import TaskScorer
+
+_FULL_BATCH = 1024  # Envs with cameras.
+
+
+class TaskSweepConfig(SweepKeys, TaskConfig):
+    """Every key of `sweep --task`."""
+
+    modes: Annotated[tuple[TaskMode, ...] | None, Listed] = Field(None, min_length=1)
+    """None: `mode` alone."""
+    isaac_scene: None = None
+
+
+class CameraPolicies(Subject):
+    config: TaskSweepConfig
+    max_episodes = MAX_JOBS // 10
+
+    def __init__(self, config: TaskSweepConfig, earlier: Mapping[str, str]) -> None:
+        self.checkpoints = find_checkpoints(config, earlier, names=["expert"])
+        modes, seeds = config.modes or [config.mode], config.seeds or [config.seed]
+        self.trials = [TaskTrial(mode=mode, seed=seed) for mode in modes for seed in seeds]
+        files = {key: Path(locate(file)) for key in ("tracker", "decoder") if (file := getattr(config, key))}
+        self.config = config.model_copy(update=files | {"contract": locate_contract(config.contract)})
+        # The driver needs no GPU.
+        self._low_level = _low_level(TaskScorer(self.config.model_copy(update={"device": "cpu"})))
+
+    def settings(self) -> dict[str, Any]:
+        return self.config.decisive(but={"tracker", "decoder", "media"}) | self._low_level
+
+    def read_inputs(self, control_fps: float) -> Inputs:
+        return Inputs(None, "", self.config.episodes)
+
+    def open(self, label: str) -> tuple[ChunkPolicy, Identity]:
+        config, place = self.config, self.checkpoints[label]
+        source = place.split(",") if is_url(place) else place
+        policy = load_chunk_policy(source, load_task(config.task), choose_device(config), config.stateless)
+        if is_url(place) and not policy.digest and not any(it.startswith(f"{label}=") for it in config.checkpoints):
+            raise InputError(f"{place}: the server does not say which model it hosts; name that with LABEL=URL")
+        # Its image size decides which simulator it needs.
+        identity = Identity(policy.digest or place, str(policy.image_size), FPS)
+        return policy, identity._replace(max_envs=policy.max_envs or config.num_envs or _FULL_BATCH)
+
+    def server_of(self, label: str) -> str | None:
+        return self.checkpoints[label] if is_url(self.checkpoints[label]) else None
+
+    def make_scorer(self, content: None, trials: Sequence[TaskTrial], on_progress: Any) -> TaskScorer:
+        scorer = TaskScorer(self.config, trials, on_progress)
+        if _low_level(scorer) != self._low_level:
+            raise InputError(f"{scorer.tracker.source}: it changed during the sweep; use a copy of it")
+        return scorer
+
+    def media_of(self, scorer: Any, result: Result) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            scorer.save(result, folder)
+            return {file.name: file.read_bytes() for file in Path(folder, media.FOLDER).glob("[!.]*")}
+
+
+def _low_level(scorer: TaskScorer) -> dict[str, str]:
+    return {
+        "tracker": f"{scorer.tracker.digest()} {contract_digest(scorer.tracker.contract)}",
+        "robot": robot_digest(scorer.task.embodiment.robot),
+    }
