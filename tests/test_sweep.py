@@ -234,7 +234,7 @@ def test_a_yaml_file_holds_a_sweep_and_flags_override_it():
         (["first.onnx", "--seeds", "one"], "seeds.0"),
         (["first.onnx", "--modes", "hard"], "unknown mode 'hard'"),
         (["first.onnx", "--modes", "nominal", "--set", "mode=execution"], "both mode and modes"),
-        (["first.onnx", "--seeds", *map(str, range(100_001))], "100,000"),
+        ([*(f"{i}=first.onnx" for i in range(101)), "--seeds", *map(str, range(1000))], "limit is 100,000"),
         (["first.onnx", "--motions", "nowhere"], "nowhere"),
         (["first.onnx", "--device", "cuda"], "runs on the CPU"),
         (["first.onnx", "--set", "save_rollouts=a.motionlib"], "save_rollouts"),

@@ -135,13 +135,20 @@ def test_two_ray_workers_give_the_persistent_workers_rows(cluster, persistent):
 def test_two_ray_workers_work_at_once_and_a_killed_ones_share_is_redone(cluster, persistent):
     Path("hold").touch()
     code = "from tests.sweep_helpers import sweep; sweep({'second': 'second.onnx', 'first': 'first.onnx'}, workers=2)"
-    with python(code, stderr=Path("log").open("w")) as process:  # noqa: SIM115
+    with Path("log").open("w") as log, python(code, stderr=log) as process:
         # One worker is held in the middle of its share while the other does the rest.
         wait_for(lambda: is_written("held") and len(list(Path("out").glob("first/*/*/summary.json"))) == 2, process)
         os.kill(int(Path("held").read_text()), signal.SIGKILL)
     assert process.returncode == 0
     assert "second: its worker was lost" in Path("log").read_text()
     assert all_rows("out") == all_rows(persistent / "out")
+
+
+def test_without_ray_the_message_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "protomotions_eval.sweep.cluster", raising=False)
+    with pytest.raises(pe.InputError, match=r"pip install 'protomotions-eval\[ray\]'"):
+        sweep(workers=2)
 
 
 def command_line(pid):

@@ -10,10 +10,11 @@ from pydantic import Field
 from motion_lib.errors import InputError
 from protomotions_eval.evaluator.jobs import MAX_JOBS
 from protomotions_eval.policies.chunks import ChunkPolicy
+from protomotions_eval.policies.loading import is_url
 from protomotions_eval.results import media
 from protomotions_eval.results.result import Result
 from protomotions_eval.sim import choose_device
-from protomotions_eval.sweep.checkpoints import find_checkpoints, is_url, locate, locate_contract
+from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.sweep.config import Listed, SweepKeys
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, robot_digest
 from protomotions_eval.tasks.config import TaskConfig
@@ -41,7 +42,7 @@ class CameraPolicies(Subject):
         self.checkpoints = find_checkpoints(config, earlier, names=["expert"])
         modes, seeds = config.modes or [config.mode], config.seeds or [config.seed]
         self.trials = [TaskTrial(mode=mode, seed=seed) for mode in modes for seed in seeds]
-        files = {key: Path(locate(file)) for key in ("tracker", "decoder") if (file := getattr(config, key))}
+        files = {key: type(file)(locate(file)) for key in ("tracker", "decoder") if (file := getattr(config, key))}
         self.config = config.model_copy(update=files | {"contract": locate_contract(config.contract)})
         # The driver needs no GPU.
         self._low_level = _low_level(TaskScorer(self.config.model_copy(update={"device": "cpu"})))

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from motion_lib.errors import InputError
 from motion_lib.names import distinct_names
 from protomotions_eval.policies.contract_files import BUILT_IN
+from protomotions_eval.policies.loading import is_url
 from protomotions_eval.remote.link import Link
 from protomotions_eval.sweep.config import SweepKeys
 
@@ -18,17 +19,13 @@ _MAX_LABEL = 100
 _LABEL = re.compile(rf"\w[\w.+-]{{0,{_MAX_LABEL - 1}}}(?<!\.json)(?<!\.html)(?<!\.csv)", re.IGNORECASE)
 
 
-def is_url(place: str) -> bool:
-    return place.lower().startswith(("http://", "https://"))
-
-
 def locate(place: str | Path) -> str:
     """A place that means the same to a worker in another directory.
 
     Links stay, since a run's settings are looked for beside the link. A URL that holds a secret is refused.
     """
-    if isinstance(place, str) and is_url(place):
-        return ",".join(Link(url).url for url in place.split(","))
+    if is_url(place):
+        return ",".join(Link(url).url for url in str(place).split(","))
     return str(Path(place).expanduser().absolute())
 
 

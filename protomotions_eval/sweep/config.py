@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, Positive
 
 from protomotions_eval.config import Config
 
-MAX_RUNS = 100_000
+MAX_RUNS, MAX_SEEDS = 100_000, 1000
 # They change only the time taken, or results are held to what they lead to: the engine, a mode's ranges, a contract.
 _INCIDENTAL_KEYS = {
     "num_envs",
@@ -42,6 +42,7 @@ def _as_checkpoints(value: Any) -> Any:
 
 
 Listed = BeforeValidator(_listed)
+_Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class SweepKeys(Config):
@@ -55,7 +56,7 @@ class SweepKeys(Config):
     """The folder in which `glob` looks. None: the working directory."""
     glob: str | None = None
     """A pattern for more checkpoints, such as `*/model_*.pt`. `**` reaches into all folders."""
-    seeds: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...] | None, Listed] = Field(None, min_length=1)
+    seeds: Annotated[tuple[_Seed, ...] | None, Listed] = Field(None, min_length=1, max_length=MAX_SEEDS)
     """None: `seed` alone."""
     fresh_process: bool = False
     """Whether each run gets a process of its own. It changes the time taken and no result."""

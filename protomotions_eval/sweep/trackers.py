@@ -74,7 +74,7 @@ class Trackers(Subject):
 
     def identify(self, label: str) -> Identity:
         policy, identity = self.open(label)
-        with blamed_on(policy.source):
+        with blamed_on(self.checkpoints[label]):
             check_contract(policy.contract, self.config.load_robot())
         return identity
 
