@@ -8,8 +8,9 @@ from motion_lib import packed
 from motion_lib.demo import FPS, demo_clips
 from motion_lib.library import MotionLib
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
+from protomotions_eval.results.announcing import announce
 from protomotions_eval.results.files import prepare_folder, save_library
-from protomotions_eval.results.terminal import console, print_result
+from protomotions_eval.results.terminal import console
 from protomotions_eval.robot.robot import g1
 from protomotions_eval.scoring import score
 from protomotions_eval.sim import SimConfig, choose_device
@@ -41,5 +42,5 @@ def run_demo(folder: str | Path, device_name: str | None = None) -> None:
         f"Sampled most: {library.clips[hardest].name} ({chances[hardest]:.0%}; uniform is {1 / len(library):.0%})\n"
     )
 
-    print_result(score(out / BEST, clips, out=out / "score", device=str(device), progress=True))
-    screen.print(f"Results are in {out / 'score'}. For the curves: tensorboard --logdir {out}")
+    announce(score(out / BEST, clips, out=out / "score", device=str(device), progress=True), out / "score")
+    screen.print(f"For the curves: tensorboard --logdir {out}")

@@ -1,6 +1,7 @@
 """Scoring a policy outside a training loop."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.motions import MotionsConfig, Paths, load_motions
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.results.files import prepare_folder, save_result
+from protomotions_eval.results.files import prepare_folder
+from protomotions_eval.results.publishing import publish
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.terminal import progress_bar
 from protomotions_eval.robot.robot import Robot, g1
@@ -44,6 +46,8 @@ def score(
     out: str | Path | None = None,
     config: str | Path | None = None,
     progress: bool = False,
+    videos: int = 0,
+    meshes: str | Path | None = None,
     **settings: Any,
 ) -> Result:
     """Scores a policy on each distinct clip.
@@ -51,23 +55,35 @@ def score(
     Args:
         policy: A file that `load_policy` opens, or a `Policy`.
         motions: Paths, a library, or a list of clips. None: the config's, or else the policy's embedded clip.
-        out: A folder for the result files.
+        out: A folder for the result files and the report.
         config: A YAML file of `ScoreConfig` keys.
         progress: Whether to show a progress bar on a terminal.
+        videos: So many failures and so many successes are played again and filmed.
+        meshes: A folder of Unitree's STL files for the G1 in the videos.
         settings: `ScoreConfig` keys, which override the file's.
     """
+    film = _filming(videos, meshes, out)
     policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
     if out is not None:
         prepare_folder(Path(out))
     with progress_bar(progress) as update:
         result = Scorer(motion_lib, options, on_progress=update).score(policy)
     if out is not None:
-        publish(result, Path(out))
+        publish(result, Path(out), partial(film, policy, motion_lib, options, result, out) if film else None)
     return result
 
 
-def publish(result: Result, out: Path) -> None:
-    save_result(result, out)
+def _filming(videos: int, meshes: str | Path | None, out: str | Path | None) -> Callable[..., object] | None:
+    """Checks the request before the run, and imports the renderer only if there is one."""
+    if not videos:
+        return None
+    from protomotions_eval.replays.videos import MAX_VIDEOS, add_videos
+
+    if out is None or not 0 < videos <= MAX_VIDEOS:
+        raise InputError(f"videos needs a folder (out) and a number from 0 to {MAX_VIDEOS:,}")
+    if meshes is not None and not (meshes := Path(meshes).expanduser()).is_dir():
+        raise InputError(f"{meshes}: no such folder; give the one that has the G1's STL files")
+    return partial(add_videos, count=videos, meshes=meshes)
 
 
 class Scorer:

@@ -12,13 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint of ours or rsl_rl's, ONNX or TorchScript; without --motions, its embedded clip is scored",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="folder for the result files")
+    parser.add_argument("--videos", type=int, default=0, metavar="N", help="film N failures and N successes")
+    parser.add_argument("--meshes", metavar="DIR", help="Unitree's STL files for the videos (default: primitives)")
     add_setting_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.results.terminal import console, print_result
+    from protomotions_eval.results.announcing import announce
     from protomotions_eval.scoring import score
 
-    settings = overrides(arguments)
-    print_result(score(arguments.policy, out=arguments.out, config=arguments.config, progress=True, **settings))
-    console().print(f"Results are in {arguments.out}")
+    own = {key: getattr(arguments, key) for key in ("out", "config", "videos", "meshes")}
+    announce(score(arguments.policy, progress=True, **own, **overrides(arguments)), arguments.out)

@@ -73,7 +73,7 @@ def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     settings = {}
     for assignment in arguments.set:
         key, equals, value = assignment.partition("=")
-        if not equals or key in ("policy", "out", "config", "progress"):
+        if not equals or key in ("policy", "out", "config", "progress", "videos", "meshes"):
             raise InputError(f"--set {assignment}: expected KEY=VALUE with a config key")
         settings[key] = parse_yaml(value, f"--set {key}")
     return settings | _given(arguments, _FLAGS)
