@@ -54,7 +54,7 @@ def clip_name(path: Path) -> str:
 
 
 def is_lerobot_dataset(path: Path) -> bool:
-    return (path / LEROBOT_INFO).is_file()
+    return (path / LEROBOT_INFO).is_file() and any(path.glob("data/chunk-*"))
 
 
 def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]:
@@ -116,4 +116,4 @@ def _whole_clip(path: Path) -> Path:
 
 
 def _is_lerobot_info(path: Path) -> bool:
-    return path.parts[-2:] == LEROBOT_INFO.parts
+    return path.parts[-2:] == LEROBOT_INFO.parts and is_lerobot_dataset(path.parents[1])

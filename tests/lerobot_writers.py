@@ -27,7 +27,7 @@ TINY = {
 }
 
 
-def save_checkpoint(folder, kind="act", size=(32, 48), state=64, action=40, action_mean=None, **settings):
+def save_checkpoint(folder, kind="act", size=(32, 48), state=64, action=40, **settings):
     """Returns the model and its two processors, as they were before saving."""
     inputs = {CAMERA: (FeatureType.VISUAL, (3, *size)), "observation.state": (FeatureType.STATE, (state,))}
     config = make_policy_config(
@@ -44,8 +44,6 @@ def save_checkpoint(folder, kind="act", size=(32, 48), state=64, action=40, acti
         }
         for key, shape in {CAMERA: (3, 1, 1), "observation.state": (state,), "action": (action,)}.items()
     }
-    if action_mean is not None:
-        stats["action"] |= {"mean": action_mean, "std": torch.full((action,), 0.01)}
     parts = (
         seeded(lambda: get_policy_class(kind)(config)).eval(),
         *make_pre_post_processors(config, dataset_stats=stats),

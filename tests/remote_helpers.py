@@ -66,7 +66,7 @@ def arena_server(answer):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
             requests.append((self.path, request, self.headers))
             try:
                 status, reply = self.reply_to(request)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import protomotions_eval as pe
+from protomotions_eval.results.files import save_library
 from tests.helpers import swaying
 
 pyarrow = pytest.importorskip("pyarrow")
@@ -69,6 +70,13 @@ def test_datasets_are_found_in_folders_and_their_episodes_can_be_chosen(tmp_path
     assert [clip.name for clip in pe.load_motions(tmp_path / "wave", only=["*1"]).clips] == ["episode_000001"]
     with pytest.raises(pe.InputError, match="has no poses"):
         pe.load_motions(tmp_path / "arm")
+
+
+def test_another_folder_with_a_meta_info_file_is_read_as_before(tmp_path):
+    save_library(pe.MotionLib([swaying(0, 10)], 50.0), pe.g1().joint_names, tmp_path / "a.motionlib")
+    (tmp_path / "meta").mkdir()
+    (tmp_path / "meta/info.json").write_text("{}")
+    assert len(pe.load_motions(tmp_path)) == 1
 
 
 def test_a_frame_that_is_no_pose_is_named_and_can_be_trimmed(tmp_path):

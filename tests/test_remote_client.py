@@ -7,8 +7,12 @@ import pytest
 import torch
 
 import protomotions_eval as pe
+from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.remote.client import connect
 from protomotions_eval.remote.link import RemoteError
+from protomotions_eval.tasks.protocol import encode_actions
+from protomotions_eval.tasks.scoring import score_task
+from tests.helpers import STANDING, rows
 
 pytest.importorskip("fastapi")
 from tests.remote_helpers import arena_server, sight
@@ -54,6 +58,36 @@ def test_a_stateless_server_takes_any_number_of_envs():
         policy, seen = connect(url, stateless=True), sight([7, 3, 100])
         assert policy.max_envs is None
         assert torch.equal(policy.predict(seen), echoed(seen, [0, 0, 0]))
+
+
+def test_a_task_is_played_through_arena_servers_as_in_process():
+    stand = encode_actions(pe.g1(), STANDING[None])[0]
+
+    def answer(image, state, seed):
+        """Moves an arm by what it sees, feels and was seeded with."""
+        action = stand.copy()
+        action[20:23] += np.float32([image.mean() / 255, state[10], seed % 100 / 300])
+        return {"action_chunk": [action.tolist()] * 10}
+
+    class InProcess(ChunkPolicy):
+        def __init__(self):
+            self.seeds = {}
+
+        def reset(self, slots, seeds):
+            self.seeds.update(zip(slots, seeds, strict=True))
+
+        def predict(self, sight):
+            seen = zip(sight.images.numpy(), sight.state.numpy(), map(self.seeds.get, sight.slots), strict=True)
+            return torch.tensor([answer(*row)["action_chunk"] for row in seen])
+
+    settings = {"episodes": 3, "max_steps": 25, "sim": "mujoco", "image_size": (12, 16)}
+    with arena_server(answer) as (first, _), arena_server(answer) as (second, _):
+        served = score_task("touch", connect([first, second], image_size=(12, 16)), **settings)
+    assert served.provenance["num_envs"] == 2 and not served.provenance["repeatable"]
+    assert rows(served) == rows(score_task("touch", InProcess(), **settings))
+    assert rows(served) != rows(score_task("touch", InProcess(), blind=True, **settings))
+    with arena_server(lambda *_: b"?") as (url, _), pytest.raises(RemoteError, match="bad reply"):
+        score_task("touch", connect(url, image_size=(12, 16)), **settings)
 
 
 def test_reply_keys_have_arenas_precedence():

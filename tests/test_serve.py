@@ -20,6 +20,7 @@ from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.remote.client import connect
 from protomotions_eval.remote.link import RemoteError
 from protomotions_eval.results.files import save_library
+from protomotions_eval.tasks.touch import TOUCH
 from tests.helpers import CONTRACT, WIDTH, mixed_clips, mlp_policy, recurrent_policy, rows
 
 pytest.importorskip("fastapi")
@@ -265,6 +266,7 @@ def test_what_cannot_be_served_is_refused_at_the_start(camera, tmp_path):
     for policy, settings, message in [
         (mlp_policy(own_term), {}, "'mine' is a Python function"),
         (mlp_policy(CONTRACT.with_changes(observations=["joint_pos"])), {}, "fails on the 29 numbers"),
+        (TOUCH.expert(TOUCH), {}, "true state"),
         (tmp_path, {}, "no config.json"),
         (Counting(), {"port": camera.base_url.port}, "choose another host or port"),
         (Counting(), {"tls_cert_file": tmp_path / "none.pem"}, "TLS certificate"),

@@ -10,26 +10,20 @@ from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
-from scipy.spatial.transform import Rotation
 
 from motion_lib.errors import InputError, NotAClipError, blamed_on
 from motion_lib.formats.recording import Recording, check_size
 from motion_lib.options import ReadOptions
+from motion_lib.semantic_v3 import JOINT_PREFIX, ROOT_NAMES, decode_root
 from motion_lib.skeleton import ROOT_QPOS
 from motion_lib.sources import LEROBOT_INFO
 
 try:
-    import pyarrow
+    import pyarrow  # type: ignore[import-not-found, import-untyped, unused-ignore]
     from pyarrow import parquet
 except ImportError:
     raise InputError("reading a LeRobot dataset needs pyarrow; run pip install pyarrow") from None
 
-_REFERENCE_ROOT = [
-    *(f"action.root_ref_base_local_xy_delta.{axis}" for axis in "xy"),
-    "action.root_z",
-    *(f"action.root_ref_rot6d.{i}" for i in range(6)),
-]
-_JOINT_PREFIX = "action.joint_pos."
 _MAX_INFO_BYTES = 16 * 2**20
 _MAX_FILE_VALUES = 2**29
 _INDICES = "episode_index", "frame_index"
@@ -53,25 +47,25 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     with blamed_on(LEROBOT_INFO):
         info = _read_info(path / LEROBOT_INFO)
     if len(info.names("qpos")) > ROOT_QPOS:
-        key, recording = "qpos", _played
-    elif info.names("action")[: len(_REFERENCE_ROOT)] == _REFERENCE_ROOT:
-        key, recording = "action", _commanded
+        key, decode = "qpos", _played
+    elif info.names("action")[: len(ROOT_NAMES)] == ROOT_NAMES:
+        key, decode = "action", _commanded
     else:
         raise NotAClipError(
             "this LeRobot dataset has no poses; expected a `qpos` feature, or an `action` with the names of "
-            f"HumanoidArena's semantic_v3, from {_REFERENCE_ROOT[0]} on"
+            f"HumanoidArena's semantic_v3, from {ROOT_NAMES[0]} on"
         )
     names = info.names(key)
     episodes = _episodes(path, key, len(names))
     frames = sum(map(len, episodes.values()))
     if not frames or info.total_frames not in (None, frames):
         raise InputError(f"data/ has {frames:,} frames and {LEROBOT_INFO} says {info.total_frames}; copy it whole")
-    return [
-        replace(
-            recording(rows, names), name=f"episode_{i:06}", fps=info.fps, quat_order="wxyz", is_quat_order_certain=True
-        )
-        for i, rows in sorted(episodes.items())
-    ]
+    recordings = []
+    for index, rows in sorted(episodes.items()):
+        root, joint_pos, joints = decode(rows, names)
+        known = Recording(f"LeRobot {key}", root[:, :3], root[:, 3:], joint_pos, info.fps, "wxyz", None, joints)
+        recordings.append(replace(known, is_quat_order_certain=True, name=f"episode_{index:06}"))
+    return recordings
 
 
 def _read_info(file: Path) -> _Info:
@@ -116,28 +110,11 @@ def _columns(file: Path, key: str, width: int) -> tuple[np.ndarray, np.ndarray, 
         raise InputError(f"expected Parquet with {expected}; copy the dataset again, or finalize() it") from None
 
 
-def _played(rows: np.ndarray, names: list[str]) -> Recording:
-    return Recording("LeRobot poses", *np.hsplit(rows, [3, ROOT_QPOS]), joint_names=tuple(names[ROOT_QPOS:]))
+def _played(rows: np.ndarray, names: list[str]) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    """The root's poses, the joint angles and the joints' names."""
+    return rows[:, :ROOT_QPOS], rows[:, ROOT_QPOS:], tuple(names[ROOT_QPOS:])
 
 
-def _commanded(rows: np.ndarray, names: list[str]) -> Recording:
-    """An action has the root's height, and the x and y of its step in the root's new frame. They give the step's z."""
-    steps, height, rot6d = rows[:, :2], rows[:, 2], rows[:, 3:9]
-    with np.errstate(all="ignore"):  # A frame that is not finite stays so, to be trimmed or reported by number.
-        x = _unit(rot6d[:, 0::2])
-        y = _unit(rot6d[:, 1::2] - x * np.vecdot(x, rot6d[:, 1::2])[:, None])
-        rotations = np.stack([x, y, np.cross(x, y)], axis=2)
-        up = rotations[:, 2]
-        tilt = np.copysign(np.maximum(np.abs(up[:, 2]), 1e-6), up[:, 2])
-        along_z = (np.diff(height, prepend=height[0]) - np.vecdot(up[:, :2], steps)) / tilt
-        moves = np.vecdot(rotations[:, :2], np.column_stack([steps, along_z])[:, None])
-        root_pos = np.column_stack([np.nancumsum(moves, axis=0) + 0 * steps, height])
-    is_finite = np.isfinite(rotations).all(axis=(1, 2))
-    root_quat = np.full((len(rows), 4), np.nan)
-    root_quat[is_finite] = Rotation.from_matrix(rotations[is_finite]).as_quat(scalar_first=True)
-    joints = {i: name.removeprefix(_JOINT_PREFIX) for i, name in enumerate(names) if name.startswith(_JOINT_PREFIX)}
-    return Recording("LeRobot actions", root_pos, root_quat, rows[:, list(joints)], joint_names=tuple(joints.values()))
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+def _commanded(rows: np.ndarray, names: list[str]) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    joints = {i: name.removeprefix(JOINT_PREFIX) for i, name in enumerate(names) if name.startswith(JOINT_PREFIX)}
+    return decode_root(rows), rows[:, list(joints)], tuple(joints.values())

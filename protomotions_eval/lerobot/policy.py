@@ -27,6 +27,7 @@ from protomotions_eval.runtime.rowwise import fixed_arithmetic
 ROWS_PER_CALL = {"cpu": 4, "cuda": 64}
 # All that these remember is in attributes of the policy object, and all their noise is from torch's global generator.
 _PLAIN_TYPES = "act", "diffusion", "multi_task_dit"
+_MAX_HISTORIES = 1024  # Each holds its last images on the device.
 
 
 def load_lerobot(path: str | Path, device: str | torch.device | None = None) -> ChunkPolicy:
@@ -108,6 +109,7 @@ class _OneByOne(_LeRobotPolicy):
         self._remembers, self._steps = _looks_every_step(config), _steps_per_look(checkpoint)
         self._episodes: dict[int, _Episode] = {}
         self.repeatable = config.type in _PLAIN_TYPES
+        self.max_envs = _MAX_HISTORIES if self._remembers else None
         self._try_out(1)
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:

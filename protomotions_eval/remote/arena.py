@@ -57,6 +57,10 @@ class ResetRequest(_Message):
     seed: int | None = None
 
 
+class ResetReply(_Message):
+    ok: Literal[True]
+
+
 class InferRequest(_Message):
     observation: Observation
     robot_type: str = ROBOT_TYPE

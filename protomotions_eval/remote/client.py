@@ -12,7 +12,12 @@ from protomotions_eval.remote.batched import CameraDescription
 from protomotions_eval.remote.link import Link, RemoteError, joined
 
 
-def connect(urls: str | Sequence[str], stateless: bool = False, timeout: float | None = None) -> ChunkPolicy:
+def connect(
+    urls: str | Sequence[str],
+    stateless: bool = False,
+    timeout: float | None = None,
+    image_size: tuple[int, int] | None = None,
+) -> ChunkPolicy:
     """The camera policy that these servers host. Envs are shared out among them.
 
     A server of ours takes a batch of envs. Any other is spoken to in HumanoidArena's protocol, which knows one
@@ -22,20 +27,21 @@ def connect(urls: str | Sequence[str], stateless: bool = False, timeout: float |
         stateless: Declares that a HumanoidArena server's reply depends on nothing but the request: no history,
             no ensembling and no seeded noise. It then gets any number of envs, one request after another.
         timeout: Seconds to wait for a reply. None: `$PROTOMOTIONS_EVAL_TIMEOUT`, or else 120.
+        image_size: The height and width that a HumanoidArena server is sent. None: its camera's 480 x 640.
     """
     links = [Link(url, timeout) for url in ([urls] if isinstance(urls, str) else urls)]
     if not links or len({link.url for link in links}) < len(links):
         raise InputError("give at least one server's URL, and each only once")
-    servers = [_server(link, stateless) for link in links]
+    servers = [_server(link, stateless, image_size or arena.IMAGE_SIZE) for link in links]
     return servers[0] if len(servers) == 1 else _SeveralServers(servers)
 
 
-def _server(link: Link, stateless: bool) -> ChunkPolicy:
+def _server(link: Link, stateless: bool, image_size: tuple[int, int]) -> ChunkPolicy:
     served = link.describe()
     if served is None:
-        return _ArenaServer(link, stateless)
+        return _ArenaServer(link, stateless, image_size)
     if not isinstance(served, CameraDescription):
-        raise InputError(f"{link.url}: it serves a tracker, not a camera policy; give it to `score`, or as --tracker")
+        raise InputError(f"{link.url}: it serves a tracker, not a camera policy; give it to `score`")
     return _BatchedServer(link, served)
 
 
@@ -60,15 +66,14 @@ class _BatchedServer(ChunkPolicy):
 
 
 class _ArenaServer(ChunkPolicy):
-    image_size = arena.IMAGE_SIZE
-
-    def __init__(self, link: Link, stateless: bool) -> None:
-        self._link, self.source, self.max_envs = link, link.url, None if stateless else 1
-        link.post_json(arena.RESET, "{}")  # The protocol's probe of readiness.
+    def __init__(self, link: Link, stateless: bool, image_size: tuple[int, int]) -> None:
+        self._link, self.source, self.image_size = link, link.url, image_size
+        self.max_envs = None if stateless else 1
+        self._reset(None)  # The protocol's probe of readiness.
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:
         for seed in seeds:
-            self._link.post_json(arena.RESET, arena.ResetRequest(seed=int(seed)).model_dump_json())
+            self._reset(int(seed))
 
     def predict(self, sight: Sight) -> torch.Tensor:
         chunks = []
@@ -80,6 +85,11 @@ class _ArenaServer(ChunkPolicy):
                 chunks.append(_checked(arena.parse(arena.InferReply, reply).chunk()[None]))
         with self._link.reading(arena.INFER):
             return joined(chunks)
+
+    def _reset(self, seed: int | None) -> None:
+        reply = self._link.post_json(arena.RESET, arena.ResetRequest(seed=seed).model_dump_json(exclude_none=True))
+        with self._link.reading(arena.RESET):
+            arena.parse(arena.ResetReply, reply)
 
 
 class _SeveralServers(ChunkPolicy):

@@ -152,6 +152,8 @@ class CameraHost(Host):
 
     def __init__(self, policy: ChunkPolicy, max_request_bytes: int) -> None:
         super().__init__()
+        if policy.privileged:
+            raise InputError(f"{policy.source or 'the policy'} reads the simulator's true state, which no client sends")
         self._policy, self._layout = policy, batched.sight_layout(policy.image_size)
         self._slots: OrderedDict[tuple[str, int], int] = OrderedDict()
         self.description = CameraDescription(
@@ -208,7 +210,8 @@ class CameraHost(Host):
                 raise Refusal(409, f"slot {slot} has no episode: it was never reset, or another client took its place")
             self._slots.move_to_end((session, slot))
         own_slots, instruction = [self._slots[session, slot] for slot in slots], batched.text_of(request["instruction"])
-        return self._policy.predict(Sight(own_slots, request["images"], request["state"], instruction)).detach().float()
+        chunk = self._policy.predict(Sight(own_slots, request["images"], request["state"], instruction))
+        return torch.as_tensor(chunk).detach().float()
 
     def _check_distinct(self, slots: list[int]) -> None:
         if len(set(slots)) < len(slots) or len(slots) > self.description.max_envs:

@@ -55,11 +55,11 @@ class Link:
     def describe(self) -> TrackerDescription | CameraDescription | None:
         """What a server of ours hosts. None: the server is another's."""
         try:
-            reply = self.post_json(batched.DESCRIBE, "{}")
+            reply = self.post_json(batched.DESCRIBE, "")
         except RemoteError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
+            if error.status in (None, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                raise
+            return None
         with self.reading(batched.DESCRIBE):
             description = batched.DESCRIPTION.validate_json(reply)
         self._http.headers[batched.DIGEST_HEADER] = description.digest
