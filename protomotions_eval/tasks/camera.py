@@ -1,5 +1,6 @@
 """Pictures of a task's episodes."""
 
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import mujoco
@@ -9,7 +10,7 @@ import torch
 from protomotions_eval.rendering.renderer import Renderer
 from protomotions_eval.runtime.kernels import floats, ints
 from protomotions_eval.tasks import models
-from protomotions_eval.tasks.lighting import Light
+from protomotions_eval.tasks.lighting import NOMINAL_LIGHT, Light
 from protomotions_eval.tasks.scene import Scene
 
 _LIGHT_FIELDS = [f"light_{field}" for field in Light._fields]
@@ -17,6 +18,7 @@ _SKY = (0.3, 0.32, 0.36)
 _SPECK = 1e-6  # m. A look that is not in use shrinks to this, inside the one that is.
 _PIXELS_AT_ONCE = {"cuda": 2**26, "cpu": 2**20}
 _MAX_WORLDS = 1024
+_GAUGE_HEIGHT = 48
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -32,16 +34,18 @@ class Scenery(NamedTuple):
     """int32 [episodes]"""
     light: torch.Tensor
     """[episodes, 3, 3], the fields of `Light`."""
+    balanced: torch.Tensor
+    """bool [episodes], whether each picture is to be as bright as under the nominal light."""
 
     def rows(self, index: torch.Tensor | slice) -> Self:
-        return self._make(tensor[index] for tensor in self)
+        return type(self)(*(tensor[index] for tensor in self))
 
 
 class Camera:
     """Draws any number of poses through a model of `models`, each in its own scenery."""
 
     def __init__(self, model: mujoco.MjModel, scene: Scene, size: tuple[int, int], device: torch.device) -> None:
-        self.size, self.device = size, device
+        self.size, self.device, self._model, self._scene = size, device, model, scene
         self.batch = int(np.clip(_PIXELS_AT_ONCE[device.type] // (size[0] * size[1]), 1, _MAX_WORLDS))
         varied = ["geom_size", "geom_matid", *_LIGHT_FIELDS]
         self._renderer = Renderer(model, models.CAMERA, size, self.batch, device, varied, _SKY, enable_specular=False)
@@ -57,9 +61,26 @@ class Camera:
 
     def draw(self, qpos: torch.Tensor, scenery: Scenery) -> torch.Tensor:
         """uint8 [poses, height, width, 3], RGB."""
+        if scenery.balanced.any():
+            scenery = self._balance(qpos, scenery)
         blocks = [slice(start, start + self.batch) for start in range(0, len(qpos), self.batch)]
         images = [self._draw_block(qpos[block], scenery.rows(block)) for block in blocks]
         return images[0] if len(images) == 1 else torch.cat(images)
+
+    @cached_property
+    def _gauge(self) -> "Camera":
+        width = max(round(_GAUGE_HEIGHT * self.size[1] / self.size[0]), 1)
+        return Camera(self._model, self._scene, (_GAUGE_HEIGHT, width), self.device)
+
+    def _balance(self, qpos: torch.Tensor, scenery: Scenery) -> Scenery:
+        """Shadows enter and leave the view. This measures by how much on small pictures, and makes up for it."""
+        rows = scenery.balanced.nonzero()[:, 0]
+        own = scenery._replace(balanced=torch.zeros_like(scenery.balanced)).rows(rows)
+        nominal = own._replace(light=floats(NOMINAL_LIGHT, self.device).expand_as(own.light))
+        wanted, found = (brightness(self._gauge.draw(qpos[rows], lit)).clip(1 / 255) for lit in (nominal, own))
+        light = scenery.light.clone()
+        light[rows, 1:] *= floats(wanted / found, self.device)[:, None, None]
+        return scenery._replace(light=light)
 
     def _draw_block(self, qpos: torch.Tensor, scenery: Scenery) -> torch.Tensor:
         fields, count = self._renderer.fields, len(qpos)

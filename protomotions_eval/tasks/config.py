@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from protomotions_eval.evaluator.config import CommaSeparated
+from protomotions_eval.evaluator.metrics import METRICS
 from protomotions_eval.sim import SimConfig
 from protomotions_eval.tasks.chunk_queue import Lookahead
 from protomotions_eval.tasks.modes import BASE_TEST, TaskMode, TaskTrial
@@ -47,7 +48,7 @@ class TaskConfig(SimConfig):
     """Whether the policy gets black images, as a control."""
     stateless: bool = False
     """Declares that a HumanoidArena server's reply depends on the request alone, so that it can serve many envs."""
-    max_steps: PositiveInt | None = None
+    max_steps: int | None = Field(None, gt=0, lt=2**31)
     """An earlier time-out than the task's, which results report as a cap."""
     extra_metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
     shrink: bool = True
@@ -59,7 +60,11 @@ class TaskConfig(SimConfig):
         return TaskTrial(mode=self.mode, seed=self.seed)
 
     @model_validator(mode="after")
-    def _check_low_level(self) -> Self:
+    def _check_task_keys(self) -> Self:
+        if self.sim == "isaaclab" or self.isaac_scene is not None:
+            raise ValueError("Isaac Lab's scene has no props; run tasks with sim mujoco or warp")
+        if unknown := [name for name in self.extra_metrics if name not in METRICS]:
+            raise ValueError(f"unknown metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
         if self.tracker is not None and self.decoder is not None:
             raise ValueError("a decoder takes the tracker's place; give one of the two")
         return self

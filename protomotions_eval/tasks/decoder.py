@@ -13,6 +13,7 @@ from motion_lib.formats.onnx import load_model, metadata
 from protomotions_eval.policies.contract import Contract, Term
 from protomotions_eval.policies.contract_files import load_contract
 from protomotions_eval.policies.loading import load_policy
+from protomotions_eval.policies.onnx_module import input_shapes
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.robot.robot import Robot
 from protomotions_eval.tasks.protocol import LATENT_SIZE
@@ -34,23 +35,26 @@ class _TokenFirst(nn.Module):
 
     context_size, noise_size = LATENT_SIZE, 0
 
-    def __init__(self, decoder: nn.Module) -> None:
+    def __init__(self, decoder: nn.Module, joints: int) -> None:
         super().__init__()
-        self.decoder = decoder
+        self.decoder, self._joints = decoder, joints
 
     def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
         return noise.new_zeros(len(noise), LATENT_SIZE)
 
     def forward(self, observation: torch.Tensor, token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        joints = (observation.shape[1] // _HISTORY - 6) // 3
-        return self.decoder(torch.cat([token, observation], dim=1))[:, :joints], token
+        return self.decoder(torch.cat([token, observation], dim=1))[:, : self._joints], token
 
 
 def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
     """Pose, scales and gains come from the file's metadata, and a contract file without `observations` amends them."""
     path = path.expanduser()
     with blamed_on(path):
-        settings = _settings(metadata(load_model(path)), robot)
+        model, joints = load_model(path), len(robot.joint_names)
+        shapes, size = list(input_shapes(model).values()), LATENT_SIZE + _HISTORY * (6 + 3 * joints)
+        if shapes != [[size]]:
+            raise InputError(f"its inputs have the shapes {shapes}; give SONIC's decoder, whose one input is [{size}]")
+        settings = _settings(metadata(model), robot)
         own = Contract.load(overrides={"observations": _OBSERVATIONS, "joint_names": "isaac"} | settings)
         chosen = own if contract is None else load_contract(contract, lambda: own)
         if contract is None and (missing := [key for key, name in _SETTINGS.items() if name not in settings]):
@@ -59,7 +63,7 @@ def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
                 f"pass --contract with a YAML file that gives {', '.join(_SETTINGS[key] for key in missing)}"
             )
     decoder = load_policy(path, chosen)
-    decoder.module, decoder.context_size = _TokenFirst(decoder.module), LATENT_SIZE
+    decoder.module, decoder.context_size = _TokenFirst(decoder.module, joints), LATENT_SIZE
     return decoder
 
 

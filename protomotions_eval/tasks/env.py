@@ -9,6 +9,7 @@ import torch
 
 from motion_lib.clip import Clip
 from motion_lib.library import MotionLib
+from protomotions_eval.env.state import TrackingState
 from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.runtime.kernels import floats
@@ -44,7 +45,7 @@ class TaskEnv(TrackingEnv):
         super().__init__(library, contract, config, robot=robot, modes=modes, max_envs=max_envs)
 
     def world(self, envs: torch.Tensor) -> World:
-        state = self.state._make(tensor[envs] for tensor in self.state)
+        state = TrackingState(*(tensor[envs] for tensor in self.state))
         return World(state, self.sim.prop_pos[envs], self.robot, list(self.task.scene.props))
 
     def observe(self) -> None:

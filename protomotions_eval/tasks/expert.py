@@ -5,6 +5,7 @@ from abc import abstractmethod
 import numpy as np
 import torch
 
+from protomotions_eval.env.state import TrackingState
 from protomotions_eval.policies.chunks import ChunkPolicy, Sight
 from protomotions_eval.tasks.protocol import encode_actions
 from protomotions_eval.tasks.task import Task, World
@@ -25,7 +26,7 @@ class Expert(ChunkPolicy):
 
     def predict(self, sight: Sight) -> torch.Tensor:
         assert sight.world is not None
-        state = sight.world.state._make(tensor.cpu() for tensor in sight.world.state)
+        state = TrackingState(*(tensor.cpu() for tensor in sight.world.state))
         world = sight.world._replace(state=state, prop_pos=sight.world.prop_pos.cpu())
         return torch.from_numpy(encode_actions(self.robot, self.plan(world), state.ref_qpos.numpy()))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from protomotions_eval.tasks.modes import Lighting
 from protomotions_eval.tasks.scene import Stage, Vector
 
-_SUN, _FILL = 0.42, 0.52  # Deeper shadows would move the mean brightness by over 3% as they pass.
+_SUN, _FILL = 0.42, 0.52
 _TILT, _AZIMUTH = 15.0, 150.0  # Degrees from overhead, and from the robot's front towards its left.
 _LEVELS = {"dim": (0.35, 0.6), "bright": (1.4, 1.8)}
 _TINT = 0.35  # The most by which a channel is raised or lowered.
@@ -41,7 +41,7 @@ def draw_light(kind: Lighting, stage: Stage) -> Light:
         return value
 
     if stage.mode.lighting != ("nominal",):
-        stage.draws |= {"lighting": kind, "light_level": 1.0}
+        stage.draws["lighting"] = kind
     if kind in _LEVELS:
         level = draw("light_level", *_LEVELS[kind])
         return _light((level, level, level))

@@ -19,10 +19,12 @@ _MAX_VALUE = 1e6
 
 
 class Pilot:
-    """Attributes:
-    widths: Those that an action may have.
-    width: That of the policy's actions, once it has given any.
-    seconds: Spent in the policy.
+    """One serves all batches of a run.
+
+    Attributes:
+        widths: Those that an action may have.
+        width: That of the policy's actions, once it has given any.
+        seconds: Spent in the policy.
     """
 
     policy: ChunkPolicy

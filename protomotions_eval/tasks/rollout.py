@@ -49,7 +49,7 @@ class TaskRollout(Rollout):
         self._rows = torch.arange(env.num_envs, device=env.device)
         self._slots = torch.zeros_like(self.jobs)  # In the policy's memory.
         # Each env's qpos and qvel at every step of its episode. The last row is for envs that are not playing.
-        self._track = torch.zeros(env.num_envs, env.task.steps + 1, env.sim.model.nq + env.sim.model.nv).to(env.device)
+        self._track = env.sim.qpos.new_zeros(env.num_envs, env.task.steps + 1, env.sim.model.nq + env.sim.model.nv)
 
     def resized(self, num_envs: int, room: Room) -> Self:
         env = self.env.resized(num_envs, room)

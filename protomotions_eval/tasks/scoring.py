@@ -1,6 +1,5 @@
 """Scoring a camera policy on a task."""
 
-import gc
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,6 +17,8 @@ from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.files import prepare_folder, save_result
+from protomotions_eval.results.media import clear_media
+from protomotions_eval.results.report import write_report
 from protomotions_eval.results.result import Result, Verdicts
 from protomotions_eval.results.terminal import progress_bar
 from protomotions_eval.sim import batch_size, choose_device
@@ -73,6 +74,22 @@ def score_task(
     return result
 
 
+class _Audience:
+    """Those who are told of each episode that ends. `galleries` are by trial."""
+
+    def __init__(self, episodes: int) -> None:
+        self._episodes = episodes
+        self.galleries: dict[int, Gallery] = {}
+        self.on_episode: OnEpisode | None = None
+
+    def take(self, jobs: np.ndarray, verdicts: Verdicts, fetch: Callable[[int], Episode]) -> None:
+        for i, (job, success) in enumerate(zip(jobs.tolist(), verdicts.success.tolist(), strict=True)):
+            trial, repeat = divmod(job, self._episodes)
+            self.galleries[trial].offer(repeat, success, fetch, i)
+            if self.on_episode is not None:
+                self.on_episode(fetch(i))
+
+
 class TaskScorer:
     """Scores one camera policy after another on one task. The simulator lives on between them.
 
@@ -94,9 +111,8 @@ class TaskScorer:
         self.device, self.tracker = choose_device(config), self._load_tracker()
         self._staging = Staging(self.task, self.trials, config.episodes, self.device)
         self._on_progress = on_progress
-        self._on_episode: OnEpisode | None = None
+        self._audience = _Audience(config.episodes)
         self._evaluator: TaskEvaluator | None = None
-        self._galleries: dict[int, Gallery] = {}
         self._results: dict[int, Result] = {}
 
     def load(self, source: PolicySource) -> ChunkPolicy:
@@ -112,21 +128,24 @@ class TaskScorer:
     ) -> list[Result]:
         """A result for each of these of the scorer's trials. They share one batch, whose effort each one reports."""
         evaluator, indices = self.evaluator(policy), [self.trials.index(trial) for trial in trials]
-        self._on_episode, self._results = on_episode, {}
-        self._galleries = {index: Gallery(self.config, self.trials[index].mode) for index in indices}
-        jobs = [evaluator.table.jobs_of(np.zeros(1, int), index) for index in self._galleries]
+        galleries = {index: Gallery(self.config, self.trials[index].mode) for index in indices}
+        self._audience.galleries, self._audience.on_episode, self._results = galleries, on_episode, {}
+        jobs = [evaluator.table.jobs_of(np.zeros(1, int), index) for index in galleries]
         results = evaluator.evaluate_jobs(np.concatenate(jobs))
         self._results = {index: self._completed(result, evaluator.pilot) for index, result in results.items()}
         return [self._results[index] for index in indices]
 
     def save(self, result: Result, folder: str | Path) -> None:
-        """Writes one of the latest results as `save_result` does, with its pictures and videos."""
+        """Writes one of the latest results as `save_result` does, with its pictures, videos and report."""
         index = next((index for index, latest in self._results.items() if latest is result), None)
         if index is None:
             raise InputError("only the latest policy's episodes are kept; save a result before scoring the next")
+        clear_media(folder)
         save_result(result, folder)
+        write_report(folder, result)  # The earlier result's must not outlive a video that is interrupted.
         if self.config.media:
-            self._galleries[index].write(Path(folder))
+            self._audience.galleries[index].write(Path(folder))
+            write_report(folder, result)
 
     def evaluator(self, policy: ChunkPolicy) -> TaskEvaluator:
         """The evaluator, set to ask this policy. It is built again for another image size or number of envs."""
@@ -135,11 +154,10 @@ class TaskScorer:
         envs = min(wanted, len(self._staging.seeds), policy.max_envs or wanted)
         built = self._evaluator
         if built is None or (built.pilot.image_size, built.env.num_envs) != (image_size, envs):
-            self._evaluator = built = None
-            gc.collect()  # Graphs and the steps that they replay refer to each other, and hold the GPU's memory.
+            self._evaluator = built = None  # Frees its memory for the next.
             pilot, modes = Pilot(self._staging, config, image_size), [trial.mode for trial in self.trials]
             env = TaskEnv(self.task, self.tracker.contract, config, modes, config.lookahead, max(pilot.widths), envs)
-            self._evaluator = built = TaskEvaluator(self.tracker, env, config, pilot, self._take_episodes)
+            self._evaluator = built = TaskEvaluator(self.tracker, env, config, pilot, self._audience.take)
             built.on_progress = self._on_progress
         built.pilot.engage(policy)
         return built
@@ -164,13 +182,6 @@ class TaskScorer:
             )
         height, width = asked or own or DEFAULT_IMAGE_SIZE
         return height, width
-
-    def _take_episodes(self, jobs: np.ndarray, verdicts: Verdicts, fetch: Callable[[int], Episode]) -> None:
-        for i, (job, success) in enumerate(zip(jobs.tolist(), verdicts.success.tolist(), strict=True)):
-            trial, repeat = divmod(job, self.config.episodes)
-            self._galleries[trial].offer(repeat, success, fetch, i)
-            if self._on_episode is not None:
-                self._on_episode(fetch(i))
 
     def _completed(self, result: Result, pilot: Pilot) -> Result:
         """Makes the camera policy the result's subject, and keeps its seconds apart from ours."""

@@ -9,22 +9,16 @@ import torch
 from motion_lib.errors import InputError
 from motion_lib.library import ClipInfo
 from protomotions_eval.runtime.kernels import floats, ints
-from protomotions_eval.tasks import models
-from protomotions_eval.tasks.camera import Camera, Scenery, brightness
-from protomotions_eval.tasks.lighting import NOMINAL_LIGHT, draw_light
+from protomotions_eval.tasks.camera import Scenery
+from protomotions_eval.tasks.lighting import draw_light
 from protomotions_eval.tasks.modes import TaskTrial
 from protomotions_eval.tasks.protocol import episode_digest, episode_seed
 from protomotions_eval.tasks.scene import Stage
 from protomotions_eval.tasks.task import Task
 
-_GAUGE_SIZE = (48, 48)
-
 
 class Staging:
-    """Attributes:
-    scenery: On the device.
-    seeds: Each episode's.
-    """
+    """`scenery`, on the device, and `seeds` have an entry for each episode."""
 
     def __init__(self, task: Task, trials: Sequence[TaskTrial], episodes: int, device: torch.device) -> None:
         self.task, self.trials, self.episodes = task, trials, episodes
@@ -47,9 +41,8 @@ class Staging:
             looks=ints([stage.looks for stage in stages], device),
             floor=ints([stage.floor for stage in stages], device),
             light=floats(lights, device),
+            balanced=torch.tensor([draws.get("lighting") == "side" for draws in self._draws], device=device),
         )
-        if side_lit := [job for job, draws in enumerate(self._draws) if draws.get("lighting") == "side"]:
-            self._match_brightness(ints(side_lit, device))
 
     def clip(self, job: int) -> ClipInfo:
         """An episode as a result knows it."""
@@ -65,14 +58,3 @@ class Staging:
         rows = [self._draws[job] for job in jobs]
         blanks: dict[str, Any] = {name: "" if isinstance(row[name], str) else np.nan for row in rows for name in row}
         return {name: np.array([row.get(name, blank) for row in rows]) for name, blank in blanks.items()}
-
-    def _match_brightness(self, jobs: torch.Tensor) -> None:
-        """Shadows enter and leave the picture as the sun moves. This measures by how much, on each episode's first
-        picture, and turns the light up or down to make up for it."""
-        camera = Camera(models.head_model(self.task), self.task.scene, _GAUGE_SIZE, jobs.device)
-        for block in jobs.split(camera.batch):
-            qpos = floats(self.task.embodiment.start_qpos, jobs.device).expand(len(block), -1)
-            scenery = self.scenery.rows(block)
-            usual = scenery._replace(light=floats(NOMINAL_LIGHT, jobs.device).expand(len(block), -1, -1))
-            gains = brightness(camera.draw(qpos, usual)) / brightness(camera.draw(qpos, scenery))
-            self.scenery.light[block, 1:] *= floats(gains, jobs.device)[:, None, None]
