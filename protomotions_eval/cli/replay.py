@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     }
     options = checked(overrides(arguments)) | {key: value for key, value in flags.items() if value is not None}
     replayed = replay(arguments.result, arguments.clip, **options)
+    console().print(replayed.caption)
     if replayed.difference is None:
-        console().print(f"{replayed.clip}, repeat {replayed.repeat}, went as its row records.")
-    console().print(replayed.caption, f"The video is {replayed.video}", sep="\n")
+        console().print("The replay agrees with the episode's row.")
+    console().print(f"The video is {replayed.video}")

@@ -26,7 +26,7 @@ _SMOOTHING = 0.35  # s
 
 _AMBIENT, _HEADLIGHT, _SUN = 0.38, 0.3, 0.6
 _SUN_DIRECTION = (0.38, 0.42, -0.824)
-_TILES = np.array([[0.72, 0.735, 0.76], [0.655, 0.67, 0.7]])
+_TILES = np.array([[0.56, 0.585, 0.635], [0.505, 0.53, 0.58]])
 _LIT_TILES = 255 * _TILES * (_AMBIENT + _HEADLIGHT * np.sin(_PITCH) - _SUN * _SUN_DIRECTION[2])
 _HAZE = 0.12, 0.5  # The floor is plain down to the first share of the picture's height, and clear from the second.
 # In lengths of the robot's reach, so that a robot of any size fills the picture alike.

@@ -69,4 +69,6 @@ def write_take(filmer: Filmer, row: Row, take: Take, path: Path, seconds: float 
     )
     if difference:
         return MediaItem(file=path.name, caption=f"Another episode of {title}: {difference}. {caption}")
-    return MediaItem(file=path.name, caption=caption, clip=row.clip, repeat=row.repeat, success=not row.failure)
+    return MediaItem(
+        file=path.name, caption=f"{title}. {caption}", clip=row.clip, repeat=row.repeat, success=not row.failure
+    )
