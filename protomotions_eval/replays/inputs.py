@@ -104,8 +104,9 @@ def library_with(
     else:
         paths: Any = _stored_paths(origin, policy) if given is None else given
         reading: dict[str, Any] = config.clip_settings() | {"control_fps": fps, "robot": robot, "skip_bad": True}
-        with suppress(InputError):  # Asking by name spares reading every other file.
-            if _holds(library := load_motions(paths, **dict(reading, only=[row.clip])), row):
+        by_name: dict[str, Any] = reading | {"only": [row.clip]}  # This spares reading every other file.
+        with suppress(InputError):
+            if _holds(library := load_motions(paths, **by_name), row):
                 return library
         try:
             library = load_motions(paths, **reading)
