@@ -50,27 +50,28 @@ class AttachedSimulator(IsaacLabSimulator):
         joint_names = [model.joint(joint).name for joint in range(1, model.njnt)]
         _check_robot(scene[robot], model, joint_names, variability.payload_body)
         self._robots = Robots(scene, scene[robot], joint_names)
-        self._unreturned: _Snapshot | None = None
         self.name += f"{self._robots.backend.suffix}-attached"  # type: ignore[misc]
         model, substeps = _with_timestep(model, substeps, scene.sim.get_physics_dt())
         super().__init__(model, substeps, num_envs, device, self._robots.backend.room() or room, threads, variability)
 
     def flush_contact_cache(self) -> None:
         super().flush_contact_cache()
-        with self._use_scene() as (robots, _):
-            if robots.backend.caches_contacts:
+        if self._robots.backend.caches_contacts:
+            with self._use_scene() as (robots, _):
                 robots.drop_contacts()
 
     @contextmanager
     def _use_scene(self) -> Iterator[tuple[Robots, Properties]]:
         _check_running(self._robots.sim)
-        # Ctrl-C may have cut the last restore short. The flush that ends an evaluation then finishes it.
-        snapshot = self._unreturned = self._unreturned or _Snapshot(self._robots)
+        snapshot = _Snapshot(self._robots)
         try:
             yield self._robots, snapshot.properties
         finally:
-            snapshot.restore()
-            self._unreturned = None
+            try:
+                snapshot.restore()
+            except KeyboardInterrupt:  # Restoring is a fair share of each step, so Ctrl-C does land here.
+                snapshot.restore()
+                raise
 
     def _body_name(self, body: int) -> str:
         return self.model.body(body).name
