@@ -18,7 +18,7 @@ from protomotions_eval.results.result import CONDITION_PREFIX, FORMAT_VERSION, V
 
 _ESCAPED = re.compile(r"'+[=+\-@\t\r]")
 _TRUTHS = {"1": True, "0": False, "1.0": True, "0.0": False, "true": True, "false": False}
-_CHUNK = 2048  # Rows that are held as Python strings at one time.
+_CHUNK = 128  # Rows that are held as Python strings at one time. More are slower, since they leave the CPU's cache.
 _RESTORE = "restore the file, or score again"
 
 _Rate = Annotated[float, Field(ge=0, le=1)]
