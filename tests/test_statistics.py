@@ -172,3 +172,12 @@ def test_a_million_episodes_show_an_effect_of_two_points():
     analysis = sensitivity(rng.random(len(ids)) < chance + 0.02 * drawn["planted"], ids, drawn, SURELY)
     assert found(analysis) == {("planted", "slope")}
     assert covers(effects(analysis)["planted", "slope"]["interval"], 0.02)
+
+
+def test_a_number_that_follows_a_text_factor_does_not_hide_it():
+    rng = np.random.default_rng(7)
+    light = np.tile(["bright", "dim"], 30)
+    drawn = {"light": light, "level": np.where(light == "dim", 0.3, 1.8) + rng.random(60) / 10, "x": rng.random(60)}
+    analysis = sensitivity(rng.random(60) < np.where(light == "dim", 0.1, 0.9), np.arange(60), drawn)
+    assert found(analysis) == {("light", "dim against bright")}
+    assert analysis["skipped"] == {"level": "follows light"}

@@ -7,6 +7,7 @@ an answer when a factor separates successes from failures, and takes one pass ov
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ MAX_LEVELS = 20
 _BINS = 6
 _EPISODES_A_BIN = 25
 _MIN_FREEDOM = 10
+_FOLLOWING = 0.5  # The share of a numeric factor's variance that a text factor explains.
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,23 @@ def sensitivity(
     """
     varied = {name: drawn for name, drawn in conditions.items() if not _is_constant(drawn)}
     skipped = {name: reason for name, drawn in varied.items() if (reason := _obstacle(drawn))}
+    factors = [_factor(name, drawn) for name, drawn in varied.items() if name not in skipped]
+    # To hold a light's level fixed while the light goes from dim to bright would hide what dimming does.
+    for kind, number in product(factors, factors):
+        if kind.span is None and number.span is not None:
+            share = number.terms["slope"]
+            if _means(share, kind.bins)[kind.bins].var() > _FOLLOWING * share.var():
+                skipped[number.name] = f"follows {kind.name}"
+    factors = [factor for factor in factors if factor.name not in skipped]
     # A clip that was played once cannot be held fixed. Its draws do not depend on it, so it only adds noise.
     controlled = bool(np.bincount(clips).min() > 1)
     groups = clips if controlled else np.zeros_like(clips)
-    factors = [_factor(name, drawn) for name, drawn in varied.items() if name not in skipped]
     found: list[dict[str, Any]] = []
     if len(success) - (groups.max() + 1) - sum(len(factor.terms) for factor in factors) < _MIN_FREEDOM:
-        skipped |= {factor.name: "there are too few episodes" for factor in factors}
+        skipped |= {factor.name: "too few episodes" for factor in factors}
     elif factors:
         found = _fit(success.astype(float), groups, factors, confidence)
-        tangled = "it varies only with the clip or with other factors"
+        tangled = "varies only with the clip or with other factors"
         skipped |= {factor["name"]: tangled for factor in found if not factor["effects"]}
     found = sorted((factor for factor in found if factor["effects"]), key=_strength, reverse=True)
     return {"clip_controlled": controlled, "factors": found, "skipped": skipped}
@@ -67,7 +76,7 @@ def _is_constant(drawn: np.ndarray) -> bool:
 
 def _obstacle(drawn: np.ndarray) -> str | None:
     if drawn.dtype.kind == "U":
-        return f"it has more than {MAX_LEVELS} values" if len(set(drawn.tolist())) > MAX_LEVELS else None
+        return f"more than {MAX_LEVELS} values" if len(set(drawn.tolist())) > MAX_LEVELS else None
     return None if np.isfinite(drawn).all() else "some episodes have no value"
 
 

@@ -1,6 +1,7 @@
 """The page of a sweep or a comparison."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ _TABLE_CHECKPOINTS = 12
 
 
 def write_sweep_report(out: str | Path) -> Path:
-    """Writes a sweep's `report.html` and `comparison.json`, and the page of each run that has none.
+    """Writes a sweep's `report.html` and `comparison.json`, and each run's page if it is missing or stale.
 
     A checkpoint that broke, is unfinished or cannot be compared with the others is listed with the reason.
     """
@@ -28,8 +29,9 @@ def write_sweep_report(out: str | Path) -> Path:
     checkpoints = find_checkpoints([out])
     comparison = rank(checkpoints, refuse=False)
     for folder in (it for c in checkpoints if c.label in comparison.summary["checkpoints"] for it in c.folders):
-        if not (folder / PAGE).exists():
-            write_report(folder)
+        if not (folder / PAGE).exists() or (folder / PAGE).stat().st_mtime < (folder / "summary.json").stat().st_mtime:
+            with suppress(InputError):  # Damage that the ranking did not meet costs a link, and not the whole page.
+                write_report(folder)
     return save_comparison(comparison, out, "Sweep")
 
 
@@ -45,7 +47,6 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
             "entries": entries[name],
             "pages": {label: _pages(entry, folder) for label, entry in entries[name].items()},
             "pictures": _pictures([entries[name][label] for label in labels], folder),
-            "reach": max((abs(bound) for pair in mode["pairs"] for bound in pair["interval"]), default=1),
             "plots": sensitivity_plots(
                 (label, index, entries[name][label]["sensitivity"]) for index, label in enumerate(labels[:COLOURS])
             ),
@@ -64,11 +65,21 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
         colours=colours,
         modes=modes,
         paired=paired,
+        axis=_axis(summary),
         table=_clip_table(comparison, labels, "Episode" if task else "Clip") if len(labels) > 1 else None,
     )
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_atomically(folder, {"comparison.json": text.encode(), PAGE: page})
     return folder / PAGE
+
+
+def _axis(summary: dict[str, Any]) -> tuple[float, float]:
+    """The start and the width of a scale that holds every difference to a mode's best."""
+    bounds = [-0.001, 0.001]
+    for mode in summary["modes"].values():
+        best, *others = (entry["label"] for entry in mode["ranking"])
+        bounds += [bound for label in others if (pair := paired(mode, label, best)) for bound in pair["interval"]]
+    return min(bounds), max(bounds) - min(bounds)
 
 
 def _pages(entry: dict[str, Any], page_folder: Path) -> dict[str, str]:

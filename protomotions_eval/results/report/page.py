@@ -63,11 +63,19 @@ def sensitivity_plots(analyses: Iterable[tuple[str, int, dict[str, Any]]]) -> di
             panels.setdefault(factor["name"], []).append(factor | {"label": label, "colour": colour, "found": found})
     if not panels and not skipped:
         return None
-    bounds = [b for series in panels.values() for it in series for point in it["curve"] for b in point["interval"]]
+    bounds = [
+        bound
+        for series in panels.values()
+        for it in series
+        for point in it["curve"]
+        # Curves that share a panel are drawn without their bands.
+        for bound in ([point["success_rate"]] if series[1:] and it["range"] else point["interval"])
+    ]
+    low = min(math.floor(10 * min(bounds, default=0)), 9)
     return {
         "panels": sorted(panels.items(), key=lambda panel: -sum(len(series["found"]) for series in panel[1])),
-        "low": math.floor(10 * min(bounds, default=0)) / 10,
-        "high": math.ceil(10 * max(bounds, default=1)) / 10,
+        "low": low / 10,
+        "high": max(math.ceil(10 * max(bounds, default=1)), low + 1) / 10,
         "skipped": skipped,
         "controlled": controlled,
         "units": _FACTOR_UNITS,
@@ -83,6 +91,8 @@ def _percent(rate: float) -> str:
 
 
 def _points(change: float) -> str:
+    if not change:
+        return "0.0"
     return f"{100 * change:+.{2 if 0 < abs(change) < 0.001 else 1}f}".replace("-", "\N{MINUS SIGN}")
 
 
