@@ -16,7 +16,7 @@ from motion_lib.library import ClipInfo, MotionLib
 from motion_lib.lists import list_line
 from protomotions_eval.motions import Paths
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.results.files import _as_csv, prepare_folder, write_atomically
+from protomotions_eval.results.files import as_csv, prepare_folder, write_atomically
 from protomotions_eval.results.result import Episodes, Result
 from protomotions_eval.results.terminal import console, progress_bar
 from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs, publish
@@ -152,7 +152,7 @@ def _on(sim: str, options: ScoreConfig) -> ScoreConfig:
 
 def _save_differences(comparison: SimToSim, folder: Path) -> None:
     texts = {
-        TABLE: _as_csv(comparison.columns()),
+        TABLE: as_csv(comparison.columns()),
         LIST: "".join(f"{list_line(clip)}\n" for clip in comparison.differing_clips),
         SUMMARY: json.dumps(comparison.summary(), indent=2) + "\n",
     }

@@ -49,7 +49,7 @@ def test_a_result_of_the_first_release_opens():
     assert np.isnan(stored.columns["normalized_jerk"][0])
 
 
-@given(st.lists(st.text('=+-@\t\n",; 01eé<\udcff', min_size=1, max_size=5), min_size=1, max_size=6, unique=True))
+@given(st.lists(st.text("=+-@\t\n\r'\",; 01eé<\udcff", min_size=1, max_size=5), min_size=1, max_size=6, unique=True))
 def test_names_come_back_exactly(tmp_path_factory, names):
     folder = saved(tmp_path_factory.mktemp("result"), [0] * len(names), names=sorted(names))
     assert load_result(folder).columns["clip"].tolist() == sorted(names)

@@ -37,7 +37,10 @@ class Recording:
         self._env, self._jobs_per_clip, self._path = env, jobs_per_clip, path
         self._frames = np.zeros(len(env.motion_lib), int)
         with tempfile.TemporaryFile(dir=path.parent) as scratch:  # The map outlives the handle.
-            self._qpos = np.memmap(scratch, np.float32, "w+", shape=env.motion_lib.qpos.shape)
+            # Written out now: a map that meets a full disk later would kill the process without a word.
+            scratch.write(np.ascontiguousarray(env.motion_lib.qpos).data)
+            scratch.flush()
+            self._qpos = np.memmap(scratch, np.float32, "r+", shape=env.motion_lib.qpos.shape)
 
     def take(self, tape: Tape) -> None:
         kept = (tape.jobs >= 0) & (tape.jobs % self._jobs_per_clip == 0)
@@ -50,7 +53,6 @@ class Recording:
         library, played, end, infos = self._env.motion_lib, np.flatnonzero(self._frames), 0, []
         for clip in played:
             start, frames = library.starts[clip], self._frames[clip]
-            self._qpos[start] = library.qpos[start]
             stored = StoredClip.of(
                 Clip(library.clips[clip].name, self._qpos[start : start + frames], library.fps), library.fps
             )

@@ -36,7 +36,7 @@ def save_result(result: Result, folder: str | Path) -> None:
     prepare_folder(folder)
     failed = "".join(f"{list_line(clip)}\n" for clip in result.failed_clips)
     texts = {
-        "episodes.csv": _as_csv(result.episodes.columns()),
+        "episodes.csv": as_csv(result.episodes.columns()),
         "failed_clips.txt": failed,
         "summary.json": json.dumps(result.summary(), indent=2, allow_nan=False) + "\n",
     }
@@ -69,9 +69,11 @@ def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
             Path(staging, name).replace(folder / name)
 
 
-def _as_csv(columns: dict[str, np.ndarray]) -> str:
+def as_csv(columns: dict[str, np.ndarray]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    # Python 3.11 leaves a carriage return unquoted when lines end in a line feed alone.
+    has_return = any("\r" in "".join(column.tolist()) for column in columns.values() if column.dtype.kind == "U")
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL)
     writer.writerow(columns)
     writer.writerows(zip(*map(_cells, columns.values()), strict=True))
     return text.getvalue()
@@ -83,5 +85,5 @@ def _cells(column: np.ndarray) -> list[str] | list[int]:
         return ["" if value != value else f"{value:.9g}" for value in column.tolist()]
     if column.dtype.kind == "U":
         # The apostrophe keeps a spreadsheet from running a clip's name as a formula.
-        return [f"'{text}" if text.startswith(_FORMULA_STARTS) else text for text in column.tolist()]
+        return [f"'{text}" if text.lstrip("'").startswith(_FORMULA_STARTS) else text for text in column.tolist()]
     return column.astype(int).tolist()

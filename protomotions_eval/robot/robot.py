@@ -1,8 +1,9 @@
 """A humanoid that can be simulated and scored."""
 
 import copy
+import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import mujoco
@@ -13,6 +14,13 @@ from motion_lib.skeleton import Skeleton
 from protomotions_eval.robot.description import RobotDescription
 from protomotions_eval.robot.mjcf import build_spec
 from protomotions_eval.robot.soles import sole_spheres
+
+_DECISIVE_FIELDS = (
+    *("body_parentid", "body_pos", "body_quat", "body_ipos", "body_mass", "body_inertia"),
+    *("jnt_axis", "jnt_range", "jnt_stiffness", "dof_armature", "dof_damping", "dof_frictionloss"),
+    *("geom_type", "geom_size", "geom_pos", "geom_quat", "geom_friction", "geom_condim", "geom_contype"),
+    *("geom_conaffinity", "geom_solref", "geom_solimp", "actuator_gainprm", "actuator_biasprm", "actuator_forcerange"),
+)
 
 
 class Robot(Skeleton):
@@ -48,6 +56,12 @@ class Robot(Skeleton):
     def spec(self) -> mujoco.MjSpec:
         """A new spec that compiles to `model`, floor included, for a scene to be added to. See also `dressed`."""
         return build_spec(self.model_file, self.description)
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the model's bodies, joints, shapes and servos, in whichever files they were written."""
+        figures = (getattr(self.model, field).astype(np.float32).round(6) + 0 for field in _DECISIVE_FIELDS)
+        return hashlib.sha256(b"".join(array.tobytes() for array in figures)).hexdigest()
 
     def body_index(self, name: str) -> int:
         if name not in self.body_names:
