@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import torch
 from mjlab.scripts.train import TrainConfig, run_train
 from mjlab.tasks.registry import load_env_cfg, load_rl_cfg, register_mjlab_task
 from mjlab.tasks.tracking.rl import MotionTrackingOnPolicyRunner
+from scipy.spatial.transform import Rotation
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import protomotions_eval as pe
@@ -29,8 +31,12 @@ TAG = "eval/joint_error/mean"
 
 
 def write_clip(clip, path):
+    """With true velocities, which mjlab reads."""
     fields = npz_fields(clip)
-    np.savez(path, **fields | {key: np.zeros_like(value) for key, value in fields.items() if "vel" in key})
+    rotations = [Rotation.from_quat(quats, scalar_first=True) for quats in fields["body_quat_w"]]
+    turned = np.cumsum([(now * before.inv()).as_rotvec() for before, now in pairwise(rotations[:1] + rotations)], 0)
+    paths = {"joint_vel": fields["joint_pos"], "body_lin_vel_w": fields["body_pos_w"], "body_ang_vel_w": turned}
+    np.savez(path, **fields | {key: np.gradient(values, 1 / clip.fps, axis=0) for key, values in paths.items()})
     return path
 
 
