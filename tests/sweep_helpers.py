@@ -22,7 +22,7 @@ SETTINGS = {
     "quat_order": "wxyz",
     "modes": "nominal,execution",
     "repeats": 2,
-    "max_steps": 8,
+    "max_steps": 15,
 }
 
 
