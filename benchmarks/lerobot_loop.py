@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a folder for the checkpoint")
     parser.add_argument("--demonstrations", type=int, default=4096)
     parser.add_argument("--image-size", type=int, default=96)
-    parser.add_argument("--steps", type=int, default=5000, help="of training")
+    parser.add_argument("--steps", type=int, default=3000, help="of training")
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--episodes", type=int, default=512, help="scored in each mode")
     parser.add_argument("--device")
