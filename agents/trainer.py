@@ -85,7 +85,7 @@ class Trainer:
             model.load_state_dict(section(checkpoint.tensors, "model"))
         self.agent = PpoAgent(env, model, config, fabric, seed)
         self.evaluator = MimicEvaluator(self.agent, fabric, config.evaluator)
-        self.evaluations = [PeriodicEvaluation(self.evaluator, fabric, out, keep_failures=True)]
+        self.evaluations = [PeriodicEvaluation(self.evaluator, fabric, out)]
         if validation is not None:
             held_out = make_env(validation, max_envs=len(validation) * config.evaluator.repeats)
             settings = config.evaluator.model_copy(update={"reweighting": None, "save_rollouts": None})

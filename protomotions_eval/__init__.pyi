@@ -19,8 +19,11 @@ from .evaluator.reweighting import ReweightingConfig as ReweightingConfig
 from .evaluator.rollout import MimicEpisodeContext as MimicEpisodeContext
 from .evaluator.rules import Rule as Rule
 from .evaluator.scheduler import Progress as Progress
+from .hosts.hook import RunnerHook as RunnerHook
 from .hosts.hook import hook_rsl_rl as hook_rsl_rl
 from .hosts.sampling import Sampling as Sampling
+from .hosts.scoreboard import Scoreboard as Scoreboard
+from .hosts.scoreboard import Scored as Scored
 from .hosts.watch import watch as watch
 from .motions import inspect_motions as inspect_motions
 from .motions import load_motions as load_motions
@@ -32,12 +35,16 @@ from .policies.contract_files import load_contract as load_contract
 from .policies.export import export_policy as export_policy
 from .policies.loading import load_policy as load_policy
 from .policies.policy import Policy as Policy
+from .replays.replay import Replay as Replay
 from .replays.replay import ReplayMismatchError as ReplayMismatchError
 from .replays.replay import replay as replay
 from .results.compare import compare as compare
 from .results.files import save_result as save_result
+from .results.ranking import Comparison as Comparison
 from .results.report import write_report as write_report
+from .results.report import write_sweep_report as write_sweep_report
 from .results.result import Result as Result
+from .results.stored import StoredResult as StoredResult
 from .results.stored import load_result as load_result
 from .results.webhook import notify as notify
 from .robot.robot import Robot as Robot
@@ -48,6 +55,7 @@ from .scoring import score as score
 from .sim import SimConfig as SimConfig
 from .sim.simulator import Room as Room
 from .sim.simulator import Simulator as Simulator
+from .sim2sim import SimToSim as SimToSim
 from .sim2sim import sim_to_sim as sim_to_sim
 from .sweep.driver import run_sweep as run_sweep
 from .tasks.scoring import score_task as score_task

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
 MAX_FAILURES_IN_A_ROW = 3
+_OF_TRAINING_CLIPS = "eval"
 
 _log = logging.getLogger(__name__)
 
@@ -24,21 +25,14 @@ _log = logging.getLogger(__name__)
 class PeriodicEvaluation:
     """Call it on every rank with the epoch. It writes tags under `name` and the latest result to `folder/name`.
 
-    Args:
-        folder: None: no file is written.
-        keep_failures: Whether to keep every evaluation's failed clips, where `reweighting.exclude` looks for them.
+    The one under the default name is that of the training clips. It also keeps each evaluation's failed clips, where
+    `reweighting.exclude` looks for them. Without a `folder`, no file is written.
     """
 
     def __init__(
-        self,
-        evaluator: MimicEvaluator,
-        fabric: "Fabric",
-        folder: str | Path | None,
-        name: str = "eval",
-        *,
-        keep_failures: bool = False,
+        self, evaluator: MimicEvaluator, fabric: "Fabric", folder: str | Path | None, name: str = _OF_TRAINING_CLIPS
     ) -> None:
-        self.evaluator, self._fabric, self._name, self._keep_failures = evaluator, fabric, name, keep_failures
+        self.evaluator, self._fabric, self._name = evaluator, fabric, name
         self._folder = None if folder is None else Path(folder)
         self.failures_in_a_row = 0
         self._created, self._seconds = time.perf_counter(), 0.0
@@ -73,7 +67,7 @@ class PeriodicEvaluation:
 
     def _save(self, result: Result, epoch: int, folder: Path) -> None:
         save_result(result, folder / self._name)
-        if self._keep_failures:
+        if self._name == _OF_TRAINING_CLIPS:
             names = (folder / self._name / "failed_clips.txt").read_bytes()
             prepare_folder(folder / FAILURE_LISTS)
             write_atomically(folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})

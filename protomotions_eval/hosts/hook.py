@@ -89,7 +89,7 @@ def hook_rsl_rl(
         env = TrackingEnv(motion_lib, contract, options, robot=robot, modes=modes, max_envs=episodes_per_rank)
         evaluator = MimicEvaluator(FrozenAgent(policy, env), fabric, options)
     check_fit(policy, env)  # Now: in an evaluation, a wrong contract would only be logged.
-    evaluation = PeriodicEvaluation(evaluator, fabric, runner.logger.log_dir, keep_failures=True)
+    evaluation = PeriodicEvaluation(evaluator, fabric, runner.logger.log_dir)
     return RunnerHook(runner, actor, evaluation, every, on_weights)
 
 

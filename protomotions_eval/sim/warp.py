@@ -8,6 +8,7 @@ import mujoco
 import mujoco_warp as mjw
 import numpy as np
 import warp as wp
+from mujoco_warp._src.types import OverflowType  # 3.11, which mjlab pins, does not export it.
 
 from protomotions_eval.runtime.kernels import bind, ints, pack
 from protomotions_eval.sim.simulator import (
@@ -29,9 +30,9 @@ from protomotions_eval.sim.warp_step import StagedStep, can_stage
 wp.set_module_options({"enable_backward": False})
 
 _ActuatorParameters = wp.types.vector(mujoco.mjNGAIN, wp.float32)
-_BLEW_UP = int(getattr(mjw.OverflowType, "BADQACC", 0))  # In 3.x, only the state itself shows it.
-_LOST_ROWS = int(mjw.OverflowType.NEFC | mjw.OverflowType.NJMAX_NNZ)
-_LOST_CONTACTS = int(mjw.OverflowType.BROADPHASE | mjw.OverflowType.NARROWPHASE | mjw.OverflowType.CCD)
+_BLEW_UP = int(getattr(OverflowType, "BADQACC", 0))  # In 3.x, only the state itself shows it.
+_LOST_ROWS = int(OverflowType.NEFC | OverflowType.NJMAX_NNZ)
+_LOST_CONTACTS = int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD)
 
 # A few worlds do not average out their needs, so the contact pool has room for this many more.
 _SPARE_WORLDS = 8

@@ -10,6 +10,7 @@ from typing import Any
 import mujoco
 import mujoco_warp as mjw
 import warp as wp
+from mujoco_warp._src.types import OverflowType
 
 from protomotions_eval.runtime.kernels import pack
 
@@ -17,7 +18,7 @@ wp.set_module_options({"enable_backward": False})
 
 _FIRST_CONTACT_TYPE = int(mujoco.mjtConstraint.mjCNSTR_CONTACT_FRICTIONLESS)
 _GEOM_BITS = 14
-_LOST_ROWS, _LOST_CONTACTS = int(mjw.OverflowType.NEFC), int(mjw.OverflowType.NARROWPHASE)
+_LOST_ROWS, _LOST_CONTACTS = int(OverflowType.NEFC), int(OverflowType.NARROWPHASE)
 _THREADS = 128  # For each world.
 
 
