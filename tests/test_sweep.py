@@ -16,6 +16,7 @@ from scipy.stats import binomtest
 import protomotions_eval as pe
 from protomotions_eval import scoring
 from protomotions_eval.cli import main
+from protomotions_eval.results.media import read_media
 from protomotions_eval.results.stored import load_summary
 from protomotions_eval.sweep import driver, trackers
 from protomotions_eval.sweep.checkpoints import find_checkpoints
@@ -126,6 +127,19 @@ def test_only_new_or_missing_work_is_done_and_equals_one_sweep():
     assert not list(Path("out").rglob(".writing*"))
     assert sweep(seeds=[0, 1]).success == sweep(seeds=[0, 1], out="whole").success
     assert all_rows("out") == all_rows("whole")
+
+
+def test_videos_come_back_with_their_runs_and_a_failure_to_film_loses_no_score(monkeypatch, caplog):
+    monkeypatch.setattr("protomotions_eval.replays.filming.Filmer.steps_shown", lambda self, take, seconds: range(1))
+    sweep(["first.onnx"], modes="execution", seeds=[3], videos=1)
+    run = Path("out/first/execution/seed_3")
+    assert {item.success for item in read_media(run)} == {False, True}  # One that did not repeat would have None.
+    for item in read_media(run):
+        assert (run / "media" / item.file).stat().st_size and item.file in (run / "report.html").read_text()
+    monkeypatch.setattr(trackers, "add_videos", lambda *arguments: 1 / 0)
+    result = sweep(modes="execution", seeds=[3], videos=2)
+    assert (result.num_scored, result.errors) == (1, {})
+    assert "second: a run is saved without all of its videos" in caplog.text
 
 
 def heavier_robot():

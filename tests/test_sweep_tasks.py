@@ -92,7 +92,7 @@ def test_lerobot_folders_are_found_by_a_pattern(inline):
     from tests.lerobot_writers import save_checkpoint
 
     for step in ("900", "1000"):
-        save_checkpoint(Path("checkpoints", step, "pretrained_model"), action_mean=STAND)
+        save_checkpoint(Path("checkpoints", step, "pretrained_model"))
     Path("checkpoints/1100").mkdir()
     result = run_sweep(root="checkpoints", glob="*", task="touch", out="out", **SMALL)
     assert (list(result.success), list(result.errors)) == (["900", "1000", "1100"], ["1100"])

@@ -16,6 +16,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "modes": _MANY
     | {"metavar": "NAME|FILE", "help": "nominal (default), base_test, execution, YAML files, or a task's modes"},
     "seeds": _MANY | {"metavar": "N", "help": "seeds of all that is random in an episode (default: 0)"},
+    "videos": {"type": int, "metavar": "N", "help": "film N failures and N successes of each new run"},
+    "meshes": {"metavar": "DIR", "help": "Unitree's STL files for the videos (default: primitives)"},
     "fresh_process": {"action": "store_true", "default": None, "help": "start a new process for each run"},
     "workers": {"type": int, "metavar": "N", "help": "more than one run on Ray (default: 1, or with --ray one a GPU)"},
     "ray": {"nargs": "?", "const": "local", "metavar": "ADDRESS", "help": "use Ray: this cluster, or a local one"},

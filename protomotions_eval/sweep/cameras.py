@@ -1,6 +1,5 @@
 """A sweep of camera policies over a task's episodes."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +10,6 @@ from motion_lib.errors import InputError
 from protomotions_eval.evaluator.jobs import MAX_JOBS
 from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.policies.loading import is_url
-from protomotions_eval.results import media
 from protomotions_eval.results.result import Result
 from protomotions_eval.sim import choose_device
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
@@ -72,10 +70,9 @@ class CameraPolicies(Subject):
             raise InputError(f"{scorer.tracker.source}: it changed during the sweep; use a copy of it")
         return scorer
 
-    def media_of(self, scorer: Any, result: Result) -> dict[str, bytes]:
-        with tempfile.TemporaryDirectory() as folder:
+    def add_media(self, scorer: TaskScorer, policy: ChunkPolicy, result: Result, folder: Path) -> None:
+        if self.config.media:
             scorer.save(result, folder)
-            return {file.name: file.read_bytes() for file in Path(folder, media.FOLDER).glob("[!.]*")}
 
 
 def _low_level(scorer: TaskScorer) -> dict[str, str]:

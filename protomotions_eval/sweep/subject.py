@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import mujoco
@@ -76,9 +77,9 @@ class Subject(ABC):
         """A server may keep one episode's state, so it gets one worker at a time."""
         return None
 
-    def media_of(self, scorer: TrialScorer, result: Result) -> dict[str, bytes]:
-        """The files of the result's `media/` folder."""
-        return {}
+    @abstractmethod
+    def add_media(self, scorer: Any, policy: Any, result: Result, folder: Path) -> None:
+        """Fills the `media/` of an empty folder with the pictures and videos of a result that the scorer just gave."""
 
 
 def digest_of(content: str | bytes) -> str:

@@ -16,6 +16,8 @@ from protomotions_eval.evaluator.config import Trial
 from protomotions_eval.motions import MotionsConfig, load_motions
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
+from protomotions_eval.replays.videos import MAX_VIDEOS, add_videos
+from protomotions_eval.results.result import Result
 from protomotions_eval.scoring import ScoreConfig, Scorer
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.sweep.config import Listed, SweepKeys
@@ -29,6 +31,10 @@ class SweepConfig(SweepKeys, ScoreConfig):
     """None: `mode` alone."""
     contracts: dict[str, Path] = Field(default_factory=dict)
     """By label or pattern of labels, the first that fits. Other checkpoints get `contract`."""
+    videos: int = Field(0, ge=0, le=MAX_VIDEOS)
+    """So many failures and so many successes of each new run are played again and filmed."""
+    meshes: Path | None = None
+    """A folder of Unitree's STL files for the G1 in the videos."""
     save_rollouts: None = None
     isaac_scene: None = None
 
@@ -48,15 +54,18 @@ class Trackers(Subject):
         places = {
             "motions": tuple(Path(locate(path)) for path in config.motions or ()) if clips is None else None,
             "robot": config.robot and Path(locate(config.robot)),
+            "meshes": config.meshes and Path(locate(config.meshes)),
         }
         self.config = config.model_copy(update=places)
+        if self.config.meshes is not None and not self.config.meshes.is_dir():
+            raise InputError(f"{config.meshes}: no such folder; give the one that has the G1's STL files")
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_clips", "_robot")}
 
     def settings(self) -> dict[str, Any]:
-        told_apart = {*MotionsConfig.model_fields, "contracts", "reweighting", "save_rollouts"}
-        return self.config.decisive(but=told_apart) | {"robot": robot_digest(self._robot)}
+        but = {*MotionsConfig.model_fields, "contracts", "videos", "meshes", "reweighting", "save_rollouts"}
+        return self.config.decisive(but) | {"robot": robot_digest(self._robot)}
 
     def read_inputs(self, control_fps: float) -> Inputs:
         config, library = self.config, self._clips
@@ -80,6 +89,9 @@ class Trackers(Subject):
 
     def make_scorer(self, content: MotionLib, trials: Sequence[Trial], on_progress: Any) -> Scorer:
         return Scorer(content, self.config, trials, on_progress)
+
+    def add_media(self, scorer: Scorer, policy: Policy, result: Result, folder: Path) -> None:
+        add_videos(policy, scorer.motion_lib, self.config, result, folder, self.config.videos, self.config.meshes)
 
 
 def _contracts(config: SweepConfig, labels: list[str]) -> dict[str, Path | None]:

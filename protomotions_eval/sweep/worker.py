@@ -1,18 +1,24 @@
-"""The side of a sweep that opens checkpoints and simulates. It writes no file."""
+"""The side of a sweep that opens checkpoints and simulates. It never touches the sweep's folder."""
 
+import logging
 import os
 import socket
+import tempfile
 import time
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mujoco
 
 from motion_lib.errors import InputError
+from protomotions_eval.results import media
 from protomotions_eval.results.result import Result
 from protomotions_eval.sim import batch_size, choose_device
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, TrialScorer
+
+_log = logging.getLogger(__name__)
 
 
 class Machine(NamedTuple):
@@ -78,7 +84,15 @@ class Worker:
                 "runs_in_batch": len(trials),
                 "start_seconds": self._first_steps and self._first_steps - self._last_end,
             }
-        return [(result, self._subject.media_of(scorer, result)) for result in results]
+        return [(result, self._media_of(label, scorer, policy, result)) for result in results]
+
+    def _media_of(self, label: str, scorer: TrialScorer, policy: Any, result: Result) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                self._subject.add_media(scorer, policy, result, Path(folder))
+            except Exception as error:  # The scores are sound, and cost far more.
+                _log.warning("%s: a run is saved without all of its videos (%s)", label, error)
+            return {file.name: file.read_bytes() for file in Path(folder, media.FOLDER).glob("[!.]*")}
 
     def _scorer_for(self, trials: Sequence[Any]) -> TrialScorer:
         subject = self._subject
