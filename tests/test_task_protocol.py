@@ -49,6 +49,14 @@ def test_a_motion_survives_the_trip_through_chunks(seed, cut, rise):
     np.testing.assert_allclose(np.vstack([first, rest]), qpos, atol=1e-5)
 
 
+def test_any_rotation_is_decoded():
+    turns = Rotation.concatenate([Rotation.random(500, 0), Rotation.create_group("O")])
+    actions = np.zeros((len(turns), 40))
+    actions[:, 3:9] = turns.as_matrix()[:, :, :2].reshape(-1, 6)
+    quats = protocol.decode_actions(pe.g1(), actions)[:, 3:7]
+    np.testing.assert_allclose(np.abs((quats * turns.as_quat(scalar_first=True)).sum(axis=1)), 1, atol=1e-6)
+
+
 def test_six_zeros_are_no_rotation():
     with pytest.raises(ValueError, match="no rotation"):
         protocol.decode_actions(pe.g1(), np.zeros((1, 40)))

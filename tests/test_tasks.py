@@ -18,8 +18,10 @@ from protomotions_eval.results.media import read_media
 from protomotions_eval.results.stored import load_result
 from protomotions_eval.tasks import models, protocol
 from protomotions_eval.tasks.config import TaskConfig
-from protomotions_eval.tasks.modes import TaskTrial
+from protomotions_eval.tasks.loading import load_task
+from protomotions_eval.tasks.modes import TaskMode, TaskTrial
 from protomotions_eval.tasks.navigate import NAVIGATE
+from protomotions_eval.tasks.scene import Stage
 from protomotions_eval.tasks.scoring import TaskScorer, score_task
 from protomotions_eval.tasks.touch import TOUCH
 from tests.helpers import posed, rows, swaying
@@ -54,6 +56,22 @@ def test_other_trackers_follow_the_experts(data, task, file, contract):
     result = score_task(task, "expert", tracker=data / file, contract=contract, episodes=4, sim="mujoco")
     assert result.success_rate >= 0.75
     assert result.provenance["task"]["tracker_sha256"] == pe.load_policy(data / file, contract).digest()
+
+
+@pytest.mark.parametrize(("task", "episodes"), [("touch", 48), ("navigate", 24)])
+def test_an_expert_that_must_guess_where_the_goal_is_mostly_fails(task, episodes):
+    """It is shown the middle of every range, which is the best guess."""
+    middle = torch.tensor(Stage(load_task(task).scene, TaskMode(name="middle", spread=0), 0).places)
+
+    class Guessing(Watching):
+        uses_camera = False
+
+        def predict(self, sight):
+            world = sight.world._replace(prop_pos=middle.expand(len(sight.slots), -1, -1))
+            return self.expert.predict(sight._replace(world=world))
+
+    result, _ = episodes_of(task, Guessing(task), episodes=episodes, max_steps=400)
+    assert result.success_rate <= 1 / 3
 
 
 def test_a_robot_that_stands_times_out_and_one_that_lies_down_falls():

@@ -14,6 +14,7 @@ CAMERA, FLOOR = "task/camera", "task/floor"
 
 # A MuJoCo camera looks along its -z axis, with y up. This turns it to look along x, with z up.
 _LOOKING_AHEAD = Rotation.from_matrix([[0, 0, -1], [-1, 0, 0], [0, 1, 0]])
+_FOR_SHOW = {"group": 0, "contype": 0, "conaffinity": 0}
 _TILE_CONTRAST = 0.88
 _NEAR, _FAR = 0.02, 100.0  # m
 
@@ -66,7 +67,7 @@ def _with_scene(spec: mujoco.MjSpec, task: Task) -> mujoco.MjModel:
     for name, prop in task.scene.props.items():
         body = spec.worldbody.add_body(mocap=True, pos=PARKED)
         for label, look in prop.looks.items():
-            body.add_geom(name=geom_name(name, label), **_shape(look), rgba=[*look.colour, 1], group=0, contype=0)
+            body.add_geom(name=geom_name(name, label), **_shape(look), rgba=[*look.colour, 1], **_FOR_SHOW)
 
     tiles = {"rgb1": [1.0] * 3, "rgb2": [_TILE_CONTRAST] * 3, "width": 128, "height": 128}
     spec.add_texture(
@@ -80,8 +81,8 @@ def _with_scene(spec: mujoco.MjSpec, task: Task) -> mujoco.MjModel:
     for geom in spec.worldbody.geoms:
         if geom.type == mujoco.mjtGeom.mjGEOM_PLANE:
             geom.group = 5  # Not drawn.
-    ground = {"type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1], "rgba": [0.5, 0.5, 0.5, 1], "group": 0}
-    spec.worldbody.add_geom(name=FLOOR, material=material.name, **ground)
+    ground = {"type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1], "rgba": [0.5, 0.5, 0.5, 1]}
+    spec.worldbody.add_geom(name=FLOOR, material=material.name, **ground, **_FOR_SHOW)
 
     for light in spec.lights:
         spec.delete(light)

@@ -15,7 +15,7 @@ from protomotions_eval.tasks.scene import Look, Prop, Scene, Stage
 from protomotions_eval.tasks.task import Goal, Task, World
 
 _RADIUS = 0.45  # m
-_AHEAD, _ASIDE = (3.0, 3.6), 1.4  # m
+_AHEAD, _ASIDE = (3.0, 3.6), 2.0  # m
 _BOX = (0.16, 0.16, 0.2)  # Half lengths, m.
 _OBSTACLES = {"box": 0.0, "left_box": 1.8, "right_box": -1.8}  # m to the left of the first.
 _DECOYS = {"blue_zone": (0.15, 0.45, 0.85), "yellow_zone": (0.8, 0.75, 0.1)}

@@ -7,7 +7,6 @@ import hashlib
 from functools import cache
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from motion_lib.clip import root_rotation
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, Skeleton
@@ -90,23 +89,23 @@ def decode_actions(robot: Skeleton, actions: np.ndarray, previous: np.ndarray | 
     Raises:
         ValueError: If the six numbers of a rotation do not span a plane.
     """
-    rotation = actions[..., _ROTATION].astype(np.float64)
-    x_axis = _unit(rotation[..., 0::2])
-    z_axis = _unit(np.cross(x_axis, rotation[..., 1::2]))
-    y_axis = np.cross(z_axis, x_axis)
+    root = np.moveaxis(actions[..., : _JOINTS.start], -1, 0).astype(np.float64, order="C")  # [columns, ..., frames]
+    x_axis = _unit(root[_ROTATION][0::2])
+    z_axis = _unit(_cross(x_axis, root[_ROTATION][1::2]))
+    y_axis = _cross(z_axis, x_axis)
 
-    heights = actions[..., _HEIGHT].astype(np.float64)
+    heights = root[_HEIGHT]
     rises = np.diff(heights, prepend=heights[..., :1] if previous is None else previous[..., 2:3])
-    moves = actions[..., 0:1] * x_axis + actions[..., 1:2] * y_axis
+    moves = root[0] * x_axis + root[1] * y_axis
     # The move along the root's own z is not sent. It is what the change of height leaves over.
-    uprightness = np.copysign(np.maximum(np.abs(z_axis[..., 2]), _MIN_UPRIGHTNESS), z_axis[..., 2])
-    moves += ((rises - moves[..., 2]) / uprightness)[..., None] * z_axis
+    uprightness = np.copysign(np.maximum(np.abs(z_axis[2]), _MIN_UPRIGHTNESS), z_axis[2])
+    moves += (rises - moves[2]) / uprightness * z_axis
 
     qpos = np.empty((*actions.shape[:-1], robot.model.nq), np.float32)
-    qpos[..., :2] = moves[..., :2].cumsum(axis=-2) + (0 if previous is None else previous[..., None, :2])
+    for axis in range(2):
+        qpos[..., axis] = moves[axis].cumsum(axis=-1) + (0 if previous is None else previous[..., axis, None])
     qpos[..., 2] = heights
-    turns = Rotation.from_matrix(np.stack([x_axis, y_axis, z_axis], axis=-1).reshape(-1, 3, 3))
-    qpos[..., 3:ROOT_QPOS] = turns.as_quat(canonical=True, scalar_first=True).reshape(*heights.shape, 4)
+    qpos[..., 3:ROOT_QPOS] = np.moveaxis(_quaternions(x_axis, y_axis, z_axis), 0, -1)
     qpos[..., ROOT_QPOS:] = actions[..., _JOINTS].take(np.argsort(_isaac_order(robot)), axis=-1)
     return qpos
 
@@ -129,8 +128,23 @@ def _rot6d(matrices: np.ndarray, start_heading: float) -> np.ndarray:
     return np.concatenate([cosine * x + sine * y, cosine * y - sine * x, z], axis=-1)
 
 
+def _cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Here and below, vectors are [components, ...]: NumPy is several times slower along a short last axis."""
+    return np.stack([first[i - 2] * second[i - 1] - first[i - 1] * second[i - 2] for i in range(3)])
+
+
 def _unit(vectors: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    lengths = np.sqrt(sum(vectors * vectors))
     if (lengths < 1e-8).any():
         raise ValueError("columns 3 to 8 of an action are no rotation; the identity is 1 0 0 1 0 0")
     return vectors / lengths
+
+
+def _quaternions(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """wxyz with w >= 0, of the rotations that have these columns. SciPy's check of them would take a tenth of a run."""
+    wx, wy, wz, xy, xz, yz = y[2] - z[1], z[0] - x[2], x[1] - y[0], x[1] + y[0], z[0] + x[2], y[2] + z[1]
+    squares = [1 + x[0] + y[1] + z[2], 1 + x[0] - y[1] - z[2], 1 - x[0] + y[1] - z[2], 1 - x[0] - y[1] + z[2]]
+    # Each row of 4 q q' is a multiple of q. They add up to 4 on the diagonal, so one has at least 1 there.
+    rows = [[squares[0], wx, wy, wz], [wx, squares[1], xy, xz], [wy, xy, squares[2], yz], [wz, xz, yz, squares[3]]]
+    quats = _unit(np.select([square >= 1 for square in squares[:3]], np.array(rows[:3]), np.array(rows[3])))
+    return np.where(quats[0] < 0, -quats, quats)
