@@ -39,8 +39,9 @@ def _distance(world: World) -> torch.Tensor:
     return torch.maximum(left, right) - _RADIUS
 
 
-_BERTH = 0.6  # m from the centre of a box.
+_BERTH = 0.75  # m from the centre of a box.
 _TURN_GAIN, _MAX_TURN = 2.0, 1.0  # 1/s, rad/s
+_PATIENCE = 0.4  # The share of its lag behind the reference's heading that a tracker is trusted to make up.
 _MAX_SPEED, _BRAKING = 0.7, 0.7  # m/s, and m/s for each metre that is left.
 _PACE_GAIN, _PACES = 0.6, (-0.2, 1.2)  # Per chunk, for each m/s that the robot is too slow.
 
@@ -55,7 +56,8 @@ class NavigateExpert(Expert):
         qpos, qvel, last = (tensor.numpy() for tensor in (world.state.qpos, world.state.qvel, world.state.ref_qpos))
         heading, ahead = heading_of(qpos), np.arange(1, CHUNK_STEPS + 1)
         error = _wrapped(self._course(world) - heading)
-        turn = (_TURN_GAIN * error).clip(-_MAX_TURN, _MAX_TURN)
+        lag = _wrapped(heading_of(last) - heading)
+        turn = (_TURN_GAIN * (error - _PATIENCE * lag)).clip(-_MAX_TURN, _MAX_TURN)
         headings = heading_of(last)[:, None] + turn[:, None] * ahead / FPS
 
         way_left = np.linalg.norm(world.prop("zone").numpy()[:, :2] - qpos[:, :2], axis=1)
