@@ -3,8 +3,10 @@
 import csv
 import json
 import os
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,3 +160,11 @@ def test_a_recording_replaces_nothing_and_leaves_no_half(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         record_tracker(mlp_policy(), mixed_clips(2), out=tmp_path / "set", sim="mujoco")
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_loops_benchmark_runs(tmp_path, monkeypatch, capsys):
+    flags = "--demonstrations 1 --image-size 32 --steps 3 --batch 2 --episodes 1 --device cpu"
+    monkeypatch.setattr(sys, "argv", ["lerobot_loop.py", "--out", str(tmp_path), *flags.split()])
+    with torch.random.fork_rng([]):
+        runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "lerobot_loop.py", run_name="__main__")
+    assert "| base_test, blanked camera |" in capsys.readouterr().out
