@@ -1,7 +1,6 @@
 """The root's part of HumanoidArena's `semantic_v3` action: its move, its height and its rotation."""
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 ROOT_NAMES = [
     *(f"action.root_ref_base_local_xy_delta.{axis}" for axis in "xy"),
@@ -22,26 +21,38 @@ def decode_root(actions: np.ndarray, previous: np.ndarray | None = None) -> np.n
         previous: [..., 3 or more], the root's position on the frame before the first. None: above the origin, at the
             first action's height.
     """
-    heights, rotation = actions[..., 2].astype(np.float64), actions[..., 3:9].astype(np.float64)
-    x_axis = _unit(rotation[..., 0::2])
-    z_axis = _unit(np.cross(x_axis, rotation[..., 1::2]))
-    y_axis = np.cross(z_axis, x_axis)
+    root = np.moveaxis(actions[..., : len(ROOT_NAMES)], -1, 0).astype(np.float64, order="C")  # [columns, ..., frames]
+    heights, rotation = root[2], root[3:]
+    x_axis = _unit(rotation[0::2])
+    z_axis = _unit(_cross(x_axis, rotation[1::2]))
+    y_axis = _cross(z_axis, x_axis)
 
     rises = np.diff(heights, prepend=heights[..., :1] if previous is None else previous[..., 2:3])
-    moves = actions[..., 0:1] * x_axis + actions[..., 1:2] * y_axis
+    moves = root[0] * x_axis + root[1] * y_axis
     # The move along the root's own z is not sent. It is what the change of height leaves over.
-    uprightness = np.copysign(np.maximum(np.abs(z_axis[..., 2]), _MIN_UPRIGHTNESS), z_axis[..., 2])
-    moves += ((rises - moves[..., 2]) / uprightness)[..., None] * z_axis
-    path = np.nancumsum(moves[..., :2], axis=-2) + (0 if previous is None else previous[..., None, :2])
+    uprightness = np.copysign(np.maximum(np.abs(z_axis[2]), _MIN_UPRIGHTNESS), z_axis[2])
+    moves += (rises - moves[2]) / uprightness * z_axis
 
-    is_pose, poses = np.isfinite(moves).all(axis=-1), np.full((*heights.shape, 7), np.nan)
-    turns = Rotation.from_matrix(np.stack([x_axis, y_axis, z_axis], axis=-1)[is_pose])
-    poses[is_pose] = np.column_stack(
-        [path[is_pose], heights[is_pose], turns.as_quat(canonical=True, scalar_first=True)]
-    )
-    return poses
+    path = [np.nancumsum(moves[i], axis=-1) + (0 if previous is None else previous[..., i, None]) for i in range(2)]
+    poses = np.stack([*path, heights, *_quaternions(x_axis, y_axis, z_axis)])
+    return np.moveaxis(np.where(np.isfinite(moves).all(axis=0), poses, np.nan), 0, -1)
+
+
+def _cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Here and below, vectors are [components, ...]: NumPy is several times slower along a short last axis."""
+    return np.stack([first[i - 2] * second[i - 1] - first[i - 1] * second[i - 2] for i in range(3)])
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return np.where(lengths < 1e-8, np.nan, vectors / lengths)
+    lengths = np.sqrt(sum(vectors * vectors))
+    return vectors / np.where(lengths < 1e-8, np.nan, lengths)
+
+
+def _quaternions(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """wxyz with w >= 0, of the rotations that have these columns. SciPy's check of them would take a tenth of a run."""
+    wx, wy, wz, xy, xz, yz = y[2] - z[1], z[0] - x[2], x[1] - y[0], x[1] + y[0], z[0] + x[2], y[2] + z[1]
+    squares = [1 + x[0] + y[1] + z[2], 1 + x[0] - y[1] - z[2], 1 - x[0] + y[1] - z[2], 1 - x[0] - y[1] + z[2]]
+    # Each row of 4 q q' is a multiple of q. They add up to 4 on the diagonal, so one has at least 1 there.
+    rows = [[squares[0], wx, wy, wz], [wx, squares[1], xy, xz], [wy, xy, squares[2], yz], [wz, xz, yz, squares[3]]]
+    quats = _unit(np.select([square >= 1 for square in squares[:3]], np.array(rows[:3]), np.array(rows[3])))
+    return np.where(quats[0] < 0, -quats, quats)
