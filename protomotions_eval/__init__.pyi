@@ -25,6 +25,9 @@ from .hosts.sampling import Sampling as Sampling
 from .hosts.scoreboard import Scoreboard as Scoreboard
 from .hosts.scoreboard import Scored as Scored
 from .hosts.watch import watch as watch
+from .lerobot.policy import load_lerobot as load_lerobot
+from .lerobot.task_recording import record_task as record_task
+from .lerobot.tracker_recording import record_tracker as record_tracker
 from .motions import inspect_motions as inspect_motions
 from .motions import load_motions as load_motions
 from .motions import pack as pack
@@ -35,6 +38,9 @@ from .policies.contract_files import load_contract as load_contract
 from .policies.export import export_policy as export_policy
 from .policies.loading import load_policy as load_policy
 from .policies.policy import Policy as Policy
+from .remote.client import connect as connect
+from .remote.link import RemoteError as RemoteError
+from .remote.server import PolicyServer as PolicyServer
 from .replays.replay import Replay as Replay
 from .replays.replay import ReplayMismatchError as ReplayMismatchError
 from .replays.replay import replay as replay

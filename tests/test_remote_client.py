@@ -82,12 +82,12 @@ def test_a_task_is_played_through_arena_servers_as_in_process():
 
     settings = {"episodes": 3, "max_steps": 25, "sim": "mujoco", "image_size": (12, 16)}
     with arena_server(answer) as (first, _), arena_server(answer) as (second, _):
-        served = score_task("touch", connect([first, second], image_size=(12, 16)), **settings)
+        served = score_task("touch", [first, second], **settings)
     assert served.provenance["num_envs"] == 2 and not served.provenance["repeatable"]
     assert rows(served) == rows(score_task("touch", InProcess(), **settings))
     assert rows(served) != rows(score_task("touch", InProcess(), blind=True, **settings))
     with arena_server(lambda *_: b"?") as (url, _), pytest.raises(RemoteError, match="bad reply"):
-        score_task("touch", connect(url, image_size=(12, 16)), **settings)
+        score_task("touch", url, **settings)
 
 
 def test_reply_keys_have_arenas_precedence():

@@ -62,6 +62,7 @@ def test_a_served_tracker_gives_the_rows_that_it_gives_in_process(make):
         served = pe.score(url, mixed_clips(4), num_envs=3, **settings)
         amended = pe.score(pe.load_policy(url, CONTRACT.with_changes(action_scale=0.2)), mixed_clips(4), **settings)
     assert rows(served) == rows(expected) != rows(amended)
+    assert served.provenance["checkpoint"] == url
     for key in ("checkpoint_sha256", "contract", "repeatable"):
         assert served.provenance[key] == expected.provenance[key]
 

@@ -19,7 +19,7 @@ from motion_lib.skeleton import ROOT_QPOS
 from motion_lib.sources import LEROBOT_INFO
 
 try:
-    import pyarrow  # type: ignore[import-not-found, import-untyped, unused-ignore]
+    import pyarrow
     from pyarrow import parquet
 except ImportError:
     raise InputError("reading a LeRobot dataset needs pyarrow; run pip install pyarrow") from None

@@ -21,7 +21,7 @@ _DEPENDENCIES = ("mujoco", "mujoco-warp", "warp-lang", "torch", "numpy")
 def provenance(env: TrackingEnv, policy: Policy, config: EvaluatorConfig, ranks: int) -> dict[str, Any]:
     return {
         "commit": _commit(),
-        "checkpoint": None if policy.source is None else str(policy.source),
+        "checkpoint": policy.origin,
         "checkpoint_sha256": policy.digest(),
         "library_sha256": env.motion_lib.digest,
         "skipped_files": list(env.motion_lib.skipped),

@@ -106,7 +106,7 @@ def _add(dataset: Any, take: Take) -> None:
 @contextmanager
 def _no_progress_bars() -> Iterator[None]:
     """The writer would draw one for each episode."""
-    import datasets  # type: ignore[import-not-found, import-untyped, unused-ignore]
+    import datasets
 
     was_on = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()

@@ -23,7 +23,7 @@ def importing_lerobot() -> Iterator[None]:
 @contextmanager
 def offline() -> Iterator[None]:
     """What is asked of the Hugging Face Hub comes from its cache on disk, or not at all."""
-    from huggingface_hub import constants  # type: ignore[import-not-found, unused-ignore]
+    from huggingface_hub import constants
 
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:

@@ -1,6 +1,7 @@
 """A step of torch and Warp work, replayed as CUDA graphs."""
 
 import gc
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -90,7 +91,9 @@ class CapturedStep:
         self._segments.append(graph.replay)
 
     def _insert(self, work: Callable[[], None]) -> None:
-        self._open_graph.close()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # It is if the step begins with this work.
+            self._open_graph.close()
         self._segments.append(work)
         self._begin_graph()
 

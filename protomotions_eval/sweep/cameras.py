@@ -54,7 +54,9 @@ class CameraPolicies(Subject):
     def open(self, label: str) -> tuple[ChunkPolicy, Identity]:
         config, place = self.config, self.checkpoints[label]
         source = place.split(",") if is_url(place) else place
-        policy = load_chunk_policy(source, load_task(config.task), choose_device(config), config.stateless)
+        policy = load_chunk_policy(
+            source, load_task(config.task), choose_device(config), config.stateless, config.image_size
+        )
         if is_url(place) and not policy.digest and not any(it.startswith(f"{label}=") for it in config.checkpoints):
             raise InputError(f"{place}: the server does not say which model it hosts; name that with LABEL=URL")
         # Its image size decides which simulator it needs.

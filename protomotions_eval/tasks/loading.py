@@ -28,13 +28,19 @@ def load_task(name: str) -> Task:
     return task
 
 
-def load_chunk_policy(source: PolicySource, task: Task, device: torch.device, stateless: bool = False) -> ChunkPolicy:
+def load_chunk_policy(
+    source: PolicySource,
+    task: Task,
+    device: torch.device,
+    stateless: bool = False,
+    image_size: tuple[int, int] | None = None,
+) -> ChunkPolicy:
     """Opens `expert`, a LeRobot checkpoint's folder, or the URLs of servers that host one policy."""
     sources = [str(source)] if isinstance(source, str | Path) else list(source)
     if sources and all(name.lower().startswith(("http://", "https://")) for name in sources):
         from protomotions_eval.remote.client import connect
 
-        return connect(sources, stateless=stateless)
+        return connect(sources, stateless=stateless, image_size=image_size)
     if len(sources) != 1:
         raise InputError("give one policy, or several URLs")
     if sources == ["expert"]:

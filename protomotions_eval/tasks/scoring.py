@@ -117,7 +117,7 @@ class TaskScorer:
 
     def load(self, source: PolicySource) -> ChunkPolicy:
         """Opens `expert`, a LeRobot checkpoint's folder, or one or more URLs."""
-        return load_chunk_policy(source, self.task, self.device, self.config.stateless)
+        return load_chunk_policy(source, self.task, self.device, self.config.stateless, self.config.image_size)
 
     def score(self, policy: ChunkPolicy, on_episode: OnEpisode | None = None) -> Result:
         """In the first trial."""
