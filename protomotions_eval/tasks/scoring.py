@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,8 @@ from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.results.files import prepare_folder, save_result
-from protomotions_eval.results.media import clear_media
-from protomotions_eval.results.report import write_report
+from protomotions_eval.results.files import prepare_folder
+from protomotions_eval.results.publishing import publish
 from protomotions_eval.results.result import Result, Verdicts
 from protomotions_eval.results.terminal import progress_bar
 from protomotions_eval.sim import batch_size, choose_device
@@ -136,16 +136,12 @@ class TaskScorer:
         return [self._results[index] for index in indices]
 
     def save(self, result: Result, folder: str | Path) -> None:
-        """Writes one of the latest results as `save_result` does, with its pictures, videos and report."""
+        """Writes one of the latest results, with its pictures, videos and report."""
         index = next((index for index, latest in self._results.items() if latest is result), None)
         if index is None:
             raise InputError("only the latest policy's episodes are kept; save a result before scoring the next")
-        clear_media(folder)
-        save_result(result, folder)
-        write_report(folder, result)  # The earlier result's must not outlive a video that is interrupted.
-        if self.config.media:
-            self._audience.galleries[index].write(Path(folder))
-            write_report(folder, result)
+        add_media = partial(self._audience.galleries[index].write, Path(folder))
+        publish(result, Path(folder), add_media if self.config.media else None)
 
     def evaluator(self, policy: ChunkPolicy) -> TaskEvaluator:
         """The evaluator, set to ask this policy. It is built again for another image size or number of envs."""
