@@ -4,6 +4,7 @@ import ipaddress
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -149,6 +150,13 @@ def test_without_ray_the_message_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "protomotions_eval.sweep.cluster", raising=False)
     with pytest.raises(pe.InputError, match=r"pip install 'protomotions-eval\[ray\]'"):
         sweep(workers=2)
+
+
+def test_an_address_without_a_cluster_is_refused(cluster):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(pe.InputError, match="cannot connect"):
+            sweep(ray=f"127.0.0.1:{closed.getsockname()[1]}")
 
 
 def command_line(pid):

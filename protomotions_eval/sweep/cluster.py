@@ -3,12 +3,14 @@
 import logging
 import math
 import os
+import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
+from urllib.parse import urlsplit
 
 from motion_lib.errors import InputError
 from protomotions_eval.results.webhook import URL_VARIABLE
@@ -20,6 +22,8 @@ try:
     from ray import cloudpickle
 except ImportError:
     raise InputError("--ray and --workers need Ray; run pip install 'protomotions-eval[ray]'") from None
+
+_CONNECT_TIMEOUT = 10.0  # s
 
 
 class Shares(NamedTuple):
@@ -111,8 +115,11 @@ def local_cluster() -> Iterator[None]:
 @contextmanager
 def _connection(address: str, **options: Any) -> Iterator[None]:
     try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.port is not None:  # Ray would try a mistyped address for many minutes.
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT).close()
         ray.init(address, logging_level=logging.ERROR, **options)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"--ray {address}: cannot connect ({error}); check the address with `ray status`") from None
     try:
         yield
