@@ -22,6 +22,7 @@ from protomotions_eval.evaluator.periodic import PeriodicEvaluation
 from protomotions_eval.motions import load_motions
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, write_atomically
+from protomotions_eval.results.result import Result
 from protomotions_eval.runtime.state import section
 from protomotions_eval.sim import choose_device
 
@@ -64,6 +65,7 @@ class Trainer:
         validation: MotionLib | None = None,
     ) -> None:
         self.fabric, self.out, self.counters = fabric, out, Counters()
+        self.result: Result | None = None  # Of the latest evaluation, on the validation clips if there are any.
         resuming = (out / LAST).exists()
         source = out / LAST if resuming else config.init_from
         with blamed_on(source):
@@ -121,6 +123,7 @@ class Trainer:
     def _evaluate(self, scalars: dict[str, float], reweight: bool) -> bool:
         """Returns whether this is the best policy so far; ties go to the newer."""
         results = [evaluation(self.counters.epoch, reweight=reweight) for evaluation in self.evaluations]
+        self.result = results[-1]
         rates = " / ".join("error" if result is None else f"{result.success_rate:.1%}" for result in results)
         self.fabric.print(
             f"Epoch {self.counters.epoch:,}/{self.config.epochs:,}: success {rates}, reward {scalars['reward']:.2f}, "

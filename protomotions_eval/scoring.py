@@ -81,9 +81,10 @@ def _filming(videos: int, meshes: str | Path | None, out: str | Path | None) -> 
 
     if out is None or not 0 < videos <= MAX_VIDEOS:
         raise InputError(f"videos needs a folder (out) and a number from 0 to {MAX_VIDEOS:,}")
-    if meshes is not None and not (meshes := Path(meshes).expanduser()).is_dir():
+    folder = None if meshes is None else Path(meshes).expanduser()
+    if folder is not None and not folder.is_dir():
         raise InputError(f"{meshes}: no such folder; give the one that has the G1's STL files")
-    return partial(add_videos, count=videos, meshes=meshes)
+    return partial(add_videos, count=videos, meshes=folder)
 
 
 class Scorer:

@@ -132,8 +132,11 @@ def write_sonic(clip, path, indexes=SONIC_BODIES):
 
 def write_onnx(path, tables, described):
     """A graph that only looks up rows, as the clip's part of an export does."""
-    nodes = [helper.make_node("Gather", [f"{name}_table", "row"], [name]) for name in tables]
     stored = [numpy_helper.from_array(array.astype(np.float32), f"{name}_table") for name, array in tables.items()]
+    # Torch reaches a table that equals another through such a node.
+    nodes = [helper.make_node("Identity", ["shared"], [stored[0].name])]
+    stored[0].name = "shared"
+    nodes += [helper.make_node("Gather", [f"{name}_table", "row"], [name]) for name in tables]
     model = helper.make_model(helper.make_graph(nodes, "clip", [], [], stored))
     helper.set_model_props(model, described)
     save(model, path)

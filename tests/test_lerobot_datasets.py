@@ -96,7 +96,8 @@ def test_a_recorded_frame_is_what_a_policy_is_shown_before_that_action(touches):
     actions = column(dataset, "action", 0)
     assert column(dataset, "next.success", 0).flatten().tolist() == [False] * (len(actions) - 1) + [True]
     policy = Replaying(actions)
-    score_task("touch", policy, episodes=1, sim="mujoco", max_steps=30)
+    assert pe.load_result(touches / "result").summary["provenance"]["seed"] == 1_000_000
+    score_task("touch", policy, episodes=1, seed=1_000_000, sim="mujoco", max_steps=30)
     for step, sight in zip((0, 20), policy.sights, strict=True):
         frame = dataset[step]
         assert torch.equal((255 * frame[CAMERA]).round().byte(), sight.images[0].permute(2, 0, 1))

@@ -13,7 +13,7 @@ from torch import nn
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
-from tests.helpers import swaying
+from tests.helpers import mlp_policy, swaying
 from tests.policy_writers import save_onnx, save_yaml
 
 G1_FILE = Path(pe.__file__).parent / "robot/g1.xml"
@@ -146,3 +146,15 @@ def test_a_model_that_cannot_be_driven_is_refused(tmp_path, old, new, message):
     (tmp_path / "robot.yaml").write_text(yaml.dump(DESCRIPTION))
     with pytest.raises(pe.InputError, match=f"robot.xml: .*{message}"):
         pe.Robot(tmp_path / "robot.xml")
+
+
+def test_results_of_two_models_with_one_description_are_not_compared(tmp_path):
+    shipped = Path(pe.__file__).with_name("robot")
+    (tmp_path / "g1.yaml").write_bytes((shipped / "g1.yaml").read_bytes())
+    for name, mass in (("same", "3.813"), ("heavier", "5")):
+        (tmp_path / "g1.xml").write_text((shipped / "g1.xml").read_text().replace('mass="3.813"', f'mass="{mass}"'))
+        pe.score(mlp_policy(), [swaying(0, 2)], robot=tmp_path / "g1.yaml", sim="mujoco", out=tmp_path / name)
+    pe.score(mlp_policy(), [swaying(0, 2)], sim="mujoco", out=tmp_path / "shipped")
+    pe.compare([tmp_path / "shipped", tmp_path / "same"])
+    with pytest.raises(pe.InputError, match=r"robot\.model_sha256"):
+        pe.compare([tmp_path / "shipped", tmp_path / "heavier"])

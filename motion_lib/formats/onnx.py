@@ -115,6 +115,8 @@ def constants(model: onnx.ModelProto) -> dict[str, np.ndarray]:
         for node in model.graph.node:
             if node.op_type == "Constant" and node.attribute[0].name == "value":
                 tensors[node.output[0]] = node.attribute[0].t
+            elif node.op_type == "Identity" and node.input[0] in tensors:  # Torch stores equal tensors once.
+                tensors[node.output[0]] = tensors[node.input[0]]
         return {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
     except (ValueError, TypeError, LookupError):
         raise InputError("one of its stored tensors is damaged; export it again") from None

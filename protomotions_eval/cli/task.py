@@ -10,7 +10,11 @@ from protomotions_eval.cli.settings import overrides
 _FLAGS: dict[str, dict[str, Any]] = {
     "mode": {"metavar": "NAME|FILE", "help": "base_test (default), execution, vision, semantic, or a YAML file"},
     "episodes": {"type": int, "metavar": "N", "help": "episodes to play (default: 60)"},
-    "seed": {"type": int, "metavar": "N", "help": "seed from which each episode's follows (default: 0)"},
+    "seed": {
+        "type": int,
+        "metavar": "N",
+        "help": "seed of the episodes (default: 0, or 1000000 to record)",
+    },
     "tracker": {"metavar": "FILE", "help": "the tracker that follows the policy's actions (default: the shipped one)"},
     "decoder": {"metavar": "FILE", "help": "an ONNX decoder in SONIC's layout, for latent64 actions"},
     "contract": {"metavar": "FILE|NAME", "help": "the tracker's or decoder's contract, if its file does not say"},
@@ -58,9 +62,8 @@ def task_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.results.terminal import console, print_result
+    from protomotions_eval.results.announcing import announce
     from protomotions_eval.tasks.scoring import score_task
 
     settings = task_settings(arguments) | {"out": arguments.out, "config": arguments.config}
-    print_result(score_task(arguments.task, arguments.policy, progress=True, **settings))
-    console().print(f"Results are in {arguments.out}")
+    announce(score_task(arguments.task, arguments.policy, progress=True, **settings), arguments.out)

@@ -14,5 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from agents.config import TrainConfig
     from agents.trainer import train
+    from protomotions_eval.results.webhook import notify_result
 
-    train(TrainConfig.load(arguments.file, overrides(arguments)), arguments.out)
+    trainer = train(TrainConfig.load(arguments.file, overrides(arguments)), arguments.out)
+    if trainer.fabric.is_global_zero and trainer.result is not None:
+        notify_result(trainer.result, arguments.out)

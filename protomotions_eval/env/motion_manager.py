@@ -43,6 +43,7 @@ class MimicMotionManager(Stateful):
         episode_keys: int32 [envs], the seed of everything random in each env's episode.
         pinned_ids: int32 [envs], the clip that an env always plays, or -1.
         weights: float64 [clips] on the host, proportional to each clip's chance. Change them with `set_weights`.
+        start_chances: [bins] on the host. Change them with `set_start_chances`.
     """
 
     def __init__(self, motion_lib: MotionLib, num_envs: int, device: torch.device, seed: int) -> None:
@@ -72,7 +73,7 @@ class MimicMotionManager(Stateful):
 
     def set_start_chances(self, chances: np.ndarray) -> None:
         """Each time bin's chance of holding an episode's start, [bins]. Those of each clip add up to 1."""
-        cumulative = np.cumsum(chances)
+        self.start_chances, cumulative = chances, np.cumsum(chances)
         before_clip = np.concatenate([[0], cumulative])[self.bins.starts[:-1]]
         self._bin_cumulative.copy_(floats(cumulative - before_clip[self.bins.clip], self._bin_cumulative.device))
 

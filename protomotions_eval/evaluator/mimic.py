@@ -125,6 +125,8 @@ class MimicEvaluator(BaseEvaluator):
         with shared_stream(self.env.device), fixed_arithmetic(self.env.device):
             scheduler = self._scheduler()
             self.table.cap(max_steps)
+            if self.fabric is not None or self.reweighter is not None:  # In training, so more evaluations follow.
+                scheduler.prepare(len(self._jobs))
             scheduler.drain(self._jobs, env_ids, report)
         effort = Effort(
             time.perf_counter() - started, scheduler.scored_steps, scheduler.simulated_steps, scheduler.redone

@@ -20,7 +20,7 @@ class Sampling:
     def __init__(self, motion_lib: MotionLib, manager: MimicMotionManager) -> None:
         self.names = [clip.name for clip in motion_lib.clips]
         self.chances = manager.weights / manager.weights.sum()
-        self._steps, self._bins, self._start_chances = motion_lib.steps, manager.bins, _start_chances(manager)
+        self._steps, self._bins, self._start_chances = motion_lib.steps, manager.bins, manager.start_chances
         self._ids = {name: i for i, clip in enumerate(motion_lib.clips) for name in (clip.name, *clip.aliases)}
 
     def of_clips(self, names: Iterable[str]) -> np.ndarray:
@@ -45,11 +45,3 @@ class Sampling:
             return np.array([self._ids[name] for name in names], int)
         except KeyError as error:
             raise InputError(f"no clip {error} was evaluated; names are like {self.names[0]!r}") from None
-
-
-def _start_chances(manager: MimicMotionManager) -> np.ndarray:
-    """[bins], each time bin's share of its clip's starts. The manager keeps their running sum within each clip."""
-    cumulative, firsts = manager._bin_cumulative.cpu().numpy().astype(np.float64), manager.bins.starts[:-1]
-    chances = np.diff(cumulative, prepend=0)
-    chances[firsts] = cumulative[firsts]
-    return chances

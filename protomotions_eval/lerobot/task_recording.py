@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from protomotions_eval.config import read_yaml
 from protomotions_eval.lerobot.dataset import Recorded, Take, drafting, numbers, pictures
 from protomotions_eval.lerobot.extra import ACTION, IMAGE, STATE
 from protomotions_eval.policies.chunks import ChunkPolicy
@@ -16,6 +17,9 @@ from protomotions_eval.tasks.episode import Episode
 from protomotions_eval.tasks.loading import PolicySource
 from protomotions_eval.tasks.scoring import score_task
 from protomotions_eval.tasks.task import Task
+
+DEMONSTRATION_SEED = 1_000_000
+"""Far from the seeds that are scored with, so that a policy is not scored on its own demonstrations."""
 
 _NO_ROWS = np.empty(0, np.float32)
 
@@ -36,6 +40,8 @@ def record_task(
         video: Whether pictures are stored as video, which is smaller and lossy, instead of as PNG.
         settings: The other arguments of `score_task`.
     """
+    if settings.get("config") is None or "seed" not in read_yaml(Path(settings["config"])):
+        settings.setdefault("seed", DEMONSTRATION_SEED)
     ended: list[Episode] = []  # Without their rows.
     with drafting(out) as draft:
 

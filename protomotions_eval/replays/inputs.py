@@ -53,6 +53,7 @@ def stored_config(origin: Provenance, settings: dict[str, Any]) -> ScoreConfig:
         },
         "robot": origin.get("robot_path"),
         "sim": origin["engine"],
+        "room": origin.get("room", {}),
         "device": "cpu" if origin["device"].startswith("CPU") else None,
     }
     if "robot" not in settings and stored["robot"] is not None:
@@ -62,7 +63,7 @@ def stored_config(origin: Provenance, settings: dict[str, Any]) -> ScoreConfig:
 
 def stored_robot(origin: Provenance, config: ScoreConfig) -> Robot:
     robot = config.load_robot()
-    found = robot.description.model_dump(mode="json")
+    found = robot.identity
     if other := [key for key, value in origin.get("robot", {}).items() if key != "model" and found.get(key) != value]:
         raise InputError(
             f"{config.robot or 'the G1'}: the scored robot has another {other[0]}; pass that one (--robot)"

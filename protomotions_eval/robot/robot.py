@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -58,10 +59,11 @@ class Robot(Skeleton):
         return build_spec(self.model_file, self.description)
 
     @cached_property
-    def digest(self) -> str:
-        """SHA-256 of the model's bodies, joints, shapes and servos, in whichever files they were written."""
+    def identity(self) -> dict[str, Any]:
+        """The description, and the SHA-256 of the model's figures, in whichever files they were written."""
         figures = (getattr(self.model, field).astype(np.float32).round(6) + 0 for field in _DECISIVE_FIELDS)
-        return hashlib.sha256(b"".join(array.tobytes() for array in figures)).hexdigest()
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in figures)).hexdigest()
+        return self.description.model_dump(mode="json") | {"model_sha256": digest}
 
     def body_index(self, name: str) -> int:
         if name not in self.body_names:
