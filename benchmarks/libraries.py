@@ -20,7 +20,7 @@ from agents.trainer import Trainer
 from motion_lib.library import ClipInfo, Tables
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
-from protomotions_eval.scoring import publish
+from protomotions_eval.results.publishing import publish
 
 # AMASS, as ProtoMotions lists it for training: seconds at each quantile.
 AMASS_CLIPS = 11_303

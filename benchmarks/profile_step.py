@@ -18,7 +18,7 @@ PARTS = {
     "Ours: the policy and other torch work": ["gemm", "at::native", "cublas", "cutlass"],
     "Ours: observations, metrics, verdicts and resets": [
         *("pose_reference", "look_up", "_observe", "_extend", "_measure", "judge", "cue", "_sample", "push"),
-        *("vary_start", "_set_targets", "_check_done", "_quarantine", "_report_faults"),
+        *("vary_start", "_set_targets", "_check_done", "_quarantine", "report_faults"),
     ],
 }
 REST = "Engine: kinematics, dynamics and integration"

@@ -17,9 +17,10 @@ from motion_lib.lists import list_line
 from protomotions_eval.motions import Paths
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.files import as_csv, prepare_folder, write_atomically
+from protomotions_eval.results.publishing import publish
 from protomotions_eval.results.result import Episodes, Result
 from protomotions_eval.results.terminal import console, progress_bar
-from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs, publish
+from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
 from protomotions_eval.sim import SimConfig, choose_device
 
 FORMAT_VERSION = 1

@@ -15,7 +15,7 @@ from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.policies.policy import Policy
 
 _DISTRIBUTION = "protomotions-eval"
-_DEPENDENCIES = ("mujoco", "mujoco-warp", "warp-lang", "torch", "numpy")
+_DEPENDENCIES = ("mujoco", "mujoco-warp", "warp-lang", "torch", "numpy", "isaaclab", "newton")
 
 
 def provenance(env: TrackingEnv, policy: Policy, config: EvaluatorConfig, ranks: int) -> dict[str, Any]:

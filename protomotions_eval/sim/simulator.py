@@ -74,7 +74,7 @@ class Simulator(Stateful):
         faults: int32 [envs], bits that stay set until the env is reset.
     """
 
-    name: ClassVar[str]
+    name: str
     resizable: ClassVar[bool] = True
     """Whether `resized` works. It does not where the worlds share one scene."""
     repeatable: bool = True

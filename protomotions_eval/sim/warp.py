@@ -35,7 +35,7 @@ _LOST_ROWS = int(OverflowType.NEFC | OverflowType.NJMAX_NNZ)
 _LOST_CONTACTS = int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD)
 
 # A few worlds do not average out their needs, so the contact pool has room for this many more.
-_SPARE_WORLDS = 8
+SPARE_WORLDS = 8
 # A solver launch ends with its slowest world. Two lanes, on a stream each, fill each other's idle time.
 # Measured on an H100: more lanes are slower, and so are two lanes of 512.
 _TWO_LANES_FROM = 4096
@@ -71,7 +71,7 @@ class WarpSimulator(Simulator):
     def _make_lane(self, worlds: slice) -> list[Callable[[], None]]:
         """The work of a control step for some of the worlds. The engine's data are views of our tensors."""
         count = worlds.stop - worlds.start
-        pool = self.room.contacts * (count + _SPARE_WORLDS)
+        pool = self.room.contacts * (count + SPARE_WORLDS)
         with wp.ScopedDevice(self._warp_device):
             data = mjw.make_data(self._host_model, nworld=count, naconmax=pool, njmax=self.room.constraints)
         data.qpos = wp.from_torch(self.qpos[worlds])
@@ -96,7 +96,7 @@ class WarpSimulator(Simulator):
             substep = copy.copy(data)
             substep.ctrl = wp.from_torch(targets[worlds])
             work.append(partial(step, model, substep))
-        return [*work, bind(_report_faults, count, self.device, data.overflow, self.faults[worlds])]
+        return [*work, bind(report_faults, count, self.device, data.overflow, self.faults[worlds])]
 
     def advance(self) -> None:
         with wp.ScopedDevice(self._warp_device):
@@ -145,7 +145,7 @@ def _vary_model(
 
 
 @wp.kernel
-def _report_faults(overflow: wp.array[int], faults: wp.array[int]) -> None:
+def report_faults(overflow: wp.array[int], faults: wp.array[int]) -> None:
     """Moves the engine's sticky flags into ours. Its iteration-limit flags are set in healthy runs and dropped."""
     world = wp.tid()
     flags = overflow[world]

@@ -50,7 +50,7 @@ class AttachedSimulator(IsaacLabSimulator):
         joint_names = [model.joint(joint).name for joint in range(1, model.njnt)]
         _check_robot(scene[robot], model, joint_names, variability.payload_body)
         self._robots = Robots(scene, scene[robot], joint_names)
-        self.name += f"{self._robots.backend.suffix}-attached"  # type: ignore[misc]
+        self.name += f"{self._robots.backend.suffix}-attached"
         model, substeps = _with_timestep(model, substeps, scene.sim.get_physics_dt())
         super().__init__(model, substeps, num_envs, device, self._robots.backend.room() or room, threads, variability)
 

@@ -7,7 +7,7 @@ import warp as wp
 
 from motion_lib.errors import InputError
 from protomotions_eval.sim.simulator import Room
-from protomotions_eval.sim.warp import _report_faults
+from protomotions_eval.sim.warp import report_faults
 
 
 class Backend(Protocol):
@@ -95,7 +95,7 @@ class Newton:
         # `robot.update` is not called: the state's arrays are live, and the robot's clock is its owner's.
         data = self._solver.mjw_data
         warmstart.copy_(wp.to_torch(data.qacc_warmstart)[: len(warmstart)])
-        wp.launch(_report_faults, len(faults), [data.overflow, wp.from_torch(faults)], device=data.overflow.device)
+        wp.launch(report_faults, len(faults), [data.overflow, wp.from_torch(faults)], device=data.overflow.device)
 
     def hidden_state(self) -> list[wp.array]:
         manager, data = self._manager, self._solver.mjw_data

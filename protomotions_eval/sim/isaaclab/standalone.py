@@ -27,7 +27,7 @@ from protomotions_eval.sim.isaaclab import usd
 from protomotions_eval.sim.isaaclab.robots import Properties, Robots
 from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator
 from protomotions_eval.sim.simulator import Room
-from protomotions_eval.sim.warp import _SPARE_WORLDS
+from protomotions_eval.sim.warp import SPARE_WORLDS
 
 # Metres. Newton's worlds never meet, so they share one origin, where float32 is finest. PhysX has one world for all.
 _ENV_SPACING = {"newton": 0.0, "physx": 2.5}
@@ -42,7 +42,7 @@ class StandaloneSimulator(IsaacLabSimulator):
         usd.check_model(self.model)
         self.needs = (_digest_without_gains(self.model), self.device, self.room, physics)
         self._scene = _Scene.open_for(self)
-        self.name += self._scene.robots.backend.suffix  # type: ignore[misc]
+        self.name += self._scene.robots.backend.suffix
 
     def flush_contact_cache(self) -> None:
         super().flush_contact_cache()
@@ -157,7 +157,7 @@ def _newton(model: mujoco.MjModel, num_envs: int, room: Room) -> NewtonCfg:
     options = model.opt
     solver = MJWarpSolverCfg(
         njmax=room.constraints,
-        nconmax=-(-room.contacts * (num_envs + _SPARE_WORLDS) // num_envs),
+        nconmax=-(-room.contacts * (num_envs + SPARE_WORLDS) // num_envs),
         solver=name_of(mujoco.mjtSolver, options.solver),
         integrator=name_of(mujoco.mjtIntegrator, options.integrator),
         cone=name_of(mujoco.mjtCone, options.cone),
