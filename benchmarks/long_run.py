@@ -29,7 +29,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # Short and long-tailed, so that each evaluation is quick and still goes down the ladder of batch sizes.
-    steps = np.minimum(np.random.default_rng(0).geometric(1 / 10, 1000), 80)
+    steps = np.minimum(np.random.default_rng(0).geometric(1 / 8, 300), 48)
     library = pe.MotionLib(
         cut_windows(pe.load_motions(arguments.motions, fps=arguments.fps), len(steps), steps, 0), 50.0
     )
