@@ -67,6 +67,7 @@ class WarpSimulator(Simulator):
         bounds = [num_envs * lane // lanes for lane in range(lanes + 1)]
         self._lanes = [self._make_lane(slice(*bounds[lane : lane + 2])) for lane in range(lanes)]
         self._side_streams = [wp.Stream(self._warp_device) for _ in range(lanes - 1)]
+        self._has_run, self._cpu_graph = False, None
 
     def _make_lane(self, worlds: slice) -> list[Callable[[], None]]:
         """The work of a control step for some of the worlds. The engine's data are views of our tensors."""
@@ -99,6 +100,19 @@ class WarpSimulator(Simulator):
         return [*work, bind(report_faults, count, self.device, data.overflow, self.faults[worlds])]
 
     def advance(self) -> None:
+        """On a GPU the caller records the whole control step. On a CPU, where Python's launches would take most of
+        a small batch's time, Warp records the physics once its kernels are loaded."""
+        if self._has_run and self._cpu_graph is None and self._staged and self.device.type == "cpu":
+            with wp.ScopedCapture(self._warp_device, force_module_load=False) as capture:
+                self._launch()
+            self._cpu_graph = capture.graph
+        if self._cpu_graph is None:
+            self._launch()
+        else:
+            wp.capture_launch(self._cpu_graph)
+        self._has_run = True
+
+    def _launch(self) -> None:
         with wp.ScopedDevice(self._warp_device):
             # The last lane stays on the caller's stream.
             for stream, lane in zip([*self._side_streams, None], self._lanes, strict=True):
