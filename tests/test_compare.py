@@ -126,6 +126,27 @@ def test_runs_that_met_other_things_are_refused(tmp_path, other, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_robot_whose_file_has_another_name_is_the_same(tmp_path):
+    robots = {"a": ("g1.xml", "0"), "b": ("copy.xml", "0"), "c": ("g1.xml", "1")}
+    a, b, c = (
+        saved(tmp_path / it, GOOD, robot={"model": file, "model_sha256": sha}) for it, (file, sha) in robots.items()
+    )
+    assert nominal(a, b)["pairs"][0]["verdict"] == "same"
+    with pytest.raises(pe.InputError, match=r"robot\.model_sha256"):
+        compare([a, c])
+
+
+def test_episodes_that_only_repeat_each_other_narrow_no_interval(tmp_path):
+    def findings(name, repeats, seeds):
+        for label, success in (("good", GOOD), ("slipped", SLIPPED)):
+            for seed in seeds:
+                saved(tmp_path / name / label / f"seed_{seed}", np.tile(success[:, None], repeats), seed=seed)
+        mode = nominal(tmp_path / name / "good", tmp_path / name / "slipped")
+        return mode["pairs"], [(it["success_interval_95"], it["sensitivity"]["factors"]) for it in mode["ranking"]]
+
+    assert findings("many", 20, range(3)) == findings("once", 1, [0])
+
+
 def test_modes_of_one_name_must_have_the_same_ranges(tmp_path):
     for name, low in (("a", 0.3), ("b", 0.4)):
         saved(tmp_path / name, [1], evaluator={"mode": {"name": "ice", "friction": [low, 1]}})

@@ -158,3 +158,22 @@ def test_results_of_two_models_with_one_description_are_not_compared(tmp_path):
     pe.compare([tmp_path / "shipped", tmp_path / "same"])
     with pytest.raises(pe.InputError, match=r"robot\.model_sha256"):
         pe.compare([tmp_path / "shipped", tmp_path / "heavier"])
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        '<option gravity="0 0 -1.62"/>',
+        '<option iterations="1"/>',
+        '<option><flag contact="disable"/></option>',
+        '<contact><exclude body1="pelvis" body2="left_knee_link"/></contact>',
+        '<equality><joint joint1="waist_yaw_joint"/></equality>',
+    ],
+)
+def test_a_robot_is_known_by_all_of_its_physics(tmp_path, addition):
+    (tmp_path / "robot.yaml").write_text(yaml.dump(DESCRIPTION))
+    hashes = []
+    for text in ("", "<!-- a remark -->", addition):
+        (tmp_path / "robot.xml").write_text(G1_FILE.read_text().replace("</mujoco>", f"{text}</mujoco>"))
+        hashes.append(pe.Robot(tmp_path / "robot.xml").identity["model_sha256"])
+    assert hashes[0] == hashes[1] != hashes[2]

@@ -13,8 +13,9 @@ from motion_lib.errors import InputError
 from motion_lib.names import distinct_names
 from protomotions_eval.results.stored import StoredResult, load_result, read_versioned
 
-SWEEP_FILE = "sweep.json"
-_SWEEP_VERSION = 1
+SWEEP_FILE, SWEEP_VERSION = "sweep.json", 1
+RUN_SUMMARIES = "*/*/seed_*/summary.json"
+"""In a sweep's folder."""
 
 ALLOWABLE = ("engine", "robot", "physics_timestep", "max_steps", "start_lift", "tracker", "lookahead", "camera")
 """Settings that must agree, unless the difference between them is what the user wants to measure."""
@@ -131,7 +132,9 @@ def check_settings(
         # A later release may record more about a mode or a robot than an earlier one did.
         nested = isinstance(ours[key], dict) and isinstance(theirs[key], dict)
         a, b = (it[key] if nested else {"": it[key]} for it in (ours, theirs))
-        for part in (part for part in a if part in b and a[part] != b[part]):
+        # Where both know a robot's figures, the name of its file says nothing more.
+        shared = (a.keys() & b.keys()) - ({"model"} if "model_sha256" in a.keys() & b.keys() else set())
+        for part in (part for part in a if part in shared and a[part] != b[part]):
             name = f"{key}.{part}" if part else key
             difference = f"{name} is {_shown(a[part])} for {names[0]} and {_shown(b[part])} for {names[1]}"
             if key not in (allow or ()):
@@ -158,9 +161,9 @@ def _checkpoints_in(folder: Path) -> list[Checkpoint]:
 
 def _checkpoints_of_sweep(folder: Path) -> list[Checkpoint]:
     """In the sweep's order. Its folder may also hold what earlier sweeps made, in other modes and seeds."""
-    sweep = _Sweep.model_validate(read_versioned(folder / SWEEP_FILE, _SWEEP_VERSION, _Sweep))
+    sweep = _Sweep.model_validate(read_versioned(folder / SWEEP_FILE, SWEEP_VERSION, _Sweep))
     runs: dict[str, set[str]] = {label: set() for label in sweep.labels}
-    for file in sorted(folder.glob("*/*/seed_*/summary.json")):
+    for file in sorted(folder.glob(RUN_SUMMARIES)):
         label, mode, seed = file.parts[-4:-1]
         runs.setdefault(label, set()).add(f"{mode}/{seed}")
     sound = [own for label, own in runs.items() if label not in sweep.errors]

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Sequence
 from functools import cache, cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,12 @@ _DECISIVE_FIELDS = (
     *("jnt_axis", "jnt_range", "jnt_stiffness", "dof_armature", "dof_damping", "dof_frictionloss"),
     *("geom_type", "geom_size", "geom_pos", "geom_quat", "geom_friction", "geom_condim", "geom_contype"),
     *("geom_conaffinity", "geom_solref", "geom_solimp", "actuator_gainprm", "actuator_biasprm", "actuator_forcerange"),
+    *("body_iquat", "body_gravcomp", "jnt_limited", "jnt_actfrcrange", "jnt_solref", "jnt_solimp", "qpos_spring"),
+    *("geom_bodyid", "geom_margin", "geom_priority", "mesh_vert", "site_pos", "site_quat", "exclude_signature"),
+    *("pair_signature", "pair_dim", "pair_friction", "pair_solref", "pair_solimp", "pair_margin", "eq_data"),
+    *("wrap_prm", "tendon_range", "tendon_stiffness", "tendon_damping", "tendon_frictionloss"),
+    *("opt.timestep", "opt.gravity", "opt.integrator", "opt.solver", "opt.iterations", "opt.ls_iterations"),
+    *("opt.cone", "opt.impratio", "opt.noslip_iterations", "opt.disableflags", "opt.density", "opt.viscosity"),
 )
 
 
@@ -61,7 +68,7 @@ class Robot(Skeleton):
     @cached_property
     def identity(self) -> dict[str, Any]:
         """The description, and the SHA-256 of the model's figures, in whichever files they were written."""
-        figures = (getattr(self.model, field).astype(np.float32).round(6) + 0 for field in _DECISIVE_FIELDS)
+        figures = (np.array(field, np.float32).round(6) + 0 for field in attrgetter(*_DECISIVE_FIELDS)(self.model))
         digest = hashlib.sha256(b"".join(array.tobytes() for array in figures)).hexdigest()
         return self.description.model_dump(mode="json") | {"model_sha256": digest}
 

@@ -14,7 +14,7 @@ from protomotions_eval.results.result import Result
 from protomotions_eval.sim import choose_device
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.sweep.config import Listed, SweepKeys
-from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, robot_digest
+from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest
 from protomotions_eval.tasks.config import TaskConfig
 from protomotions_eval.tasks.loading import load_chunk_policy, load_task
 from protomotions_eval.tasks.modes import TaskMode, TaskTrial
@@ -77,8 +77,8 @@ class CameraPolicies(Subject):
             scorer.save(result, folder)
 
 
-def _low_level(scorer: TaskScorer) -> dict[str, str]:
+def _low_level(scorer: TaskScorer) -> dict[str, Any]:
     return {
         "tracker": f"{scorer.tracker.digest()} {contract_digest(scorer.tracker.contract)}",
-        "robot": robot_digest(scorer.task.embodiment.robot),
+        "robot": scorer.task.embodiment.robot.identity,
     }

@@ -16,14 +16,13 @@ from pydantic import BaseModel
 
 from motion_lib.errors import InputError
 from protomotions_eval.results import media
-from protomotions_eval.results.checkpoints import SWEEP_FILE
+from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, SWEEP_VERSION
 from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result, write_atomically
 from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.stored import load_summary, read_versioned
 
-FORMAT_VERSION = 1
-_HASHED = ("checkpoint", "contract", "clips", "robot", "tracker")
+_HASHED = ("checkpoint", "contract", "clips", "tracker")
 
 
 class Run(NamedTuple):
@@ -63,7 +62,7 @@ class SweepFolder:
         self.path = path
         self.done = {run: self._read(run) for run in self._find_runs()}
         plan = path / SWEEP_FILE
-        labels = read_versioned(plan, FORMAT_VERSION, _Plan)["labels"] if plan.exists() else {}
+        labels = read_versioned(plan, SWEEP_VERSION, _Plan)["labels"] if plan.exists() else {}
         scored = {run.label for run in self.done}
         self.labels: dict[str, str] = {label: place for label, place in labels.items() if label in scored}
 
@@ -98,12 +97,12 @@ class SweepFolder:
         self.done[run] = self._read(run)
 
     def save_plan(self, checkpoints: Mapping[str, str], plan: Mapping[str, Any], errors: Mapping[str, str]) -> None:
-        content = {"format_version": FORMAT_VERSION, "checkpoints": list(checkpoints), **plan, "errors": dict(errors)}
+        content = {"format_version": SWEEP_VERSION, "checkpoints": list(checkpoints), **plan, "errors": dict(errors)}
         content["labels"] = self.labels | dict(checkpoints)
         write_atomically(self.path, {SWEEP_FILE: (json.dumps(content, indent=2) + "\n").encode()})
 
     def _find_runs(self) -> Iterator[Run]:
-        for summary in sorted(self.path.glob("*/*/seed_*/summary.json")):
+        for summary in sorted(self.path.glob(RUN_SUMMARIES)):
             label, mode, seed = summary.parts[-4:-1]
             if seed[5:].isdecimal() and seed == f"seed_{int(seed[5:])}" and summary.with_name("episodes.csv").exists():
                 yield Run(label, mode, int(seed[5:]))

@@ -6,13 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import mujoco
-import numpy as np
-
 from protomotions_eval.evaluator.jobs import MAX_JOBS
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.results.result import Result
-from protomotions_eval.robot.robot import Robot
 from protomotions_eval.sim import MAX_ENVS
 
 
@@ -82,15 +78,9 @@ class Subject(ABC):
         """Fills the `media/` of an empty folder with the pictures and videos of a result that the scorer just gave."""
 
 
-def digest_of(content: str | bytes) -> str:
-    return hashlib.sha256(content if isinstance(content, bytes) else content.encode(errors="replace")).hexdigest()
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def contract_digest(contract: Contract) -> str:
     return digest_of(contract.model_dump_json(exclude_defaults=True))
-
-
-def robot_digest(robot: Robot) -> str:
-    compiled = np.zeros(mujoco.mj_sizeModel(robot.model), np.uint8)
-    mujoco.mj_saveModel(robot.model, None, compiled)
-    return digest_of(compiled.tobytes() + robot.description.model_dump_json(exclude={"model"}).encode())

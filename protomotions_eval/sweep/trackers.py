@@ -21,7 +21,7 @@ from protomotions_eval.results.result import Result
 from protomotions_eval.scoring import ScoreConfig, Scorer
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.sweep.config import Listed, SweepKeys
-from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, digest_of, robot_digest
+from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, digest_of
 
 
 class SweepConfig(SweepKeys, ScoreConfig):
@@ -65,7 +65,7 @@ class Trackers(Subject):
 
     def settings(self) -> dict[str, Any]:
         but = {*MotionsConfig.model_fields, "contracts", "videos", "meshes", "reweighting", "save_rollouts"}
-        return self.config.decisive(but) | {"robot": robot_digest(self._robot)}
+        return self.config.decisive(but) | {"robot": self._robot.identity | {"model": None}}  # Its file may move.
 
     def read_inputs(self, control_fps: float) -> Inputs:
         config, library = self.config, self._clips
