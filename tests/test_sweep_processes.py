@@ -145,6 +145,14 @@ def test_two_ray_workers_work_at_once_and_a_killed_ones_share_is_redone(cluster,
     assert all_rows("out") == all_rows(persistent / "out")
 
 
+def test_a_worker_and_a_driver_import_only_what_they_need():
+    code = (
+        "import sys, protomotions_eval.sweep.process; assert 'torch' not in sys.modules;"
+        "import protomotions_eval.sweep.driver; assert 'mujoco_warp' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_without_ray_the_message_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "protomotions_eval.sweep.cluster", raising=False)

@@ -13,7 +13,6 @@ from scipy.spatial.transform import Rotation
 from motion_lib.clip import root_rotation
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.rendering.looks import HIDDEN, dressed
-from protomotions_eval.rendering.renderer import Renderer
 from protomotions_eval.robot.robot import Robot
 
 GHOST_RGB = (0, 150, 255)
@@ -55,6 +54,8 @@ class Studio:
     """The ray caster has no translucency, so the robot and the ghost are drawn apart and then blended."""
 
     def __init__(self, robot: Robot, device: torch.device, meshes: Path | None = None) -> None:
+        from protomotions_eval.rendering.renderer import Renderer  # MuJoCo Warp takes seconds, and few sweeps film.
+
         self._robot, self._device, self._quality = robot, device, _QUALITIES[device.type]
         self._scale = _reach(robot)
         (height, width), oversampling, worlds = self._quality

@@ -65,9 +65,7 @@ def make_simulator(
     max_envs: int = MAX_ENVS,
     variability: Variability = Variability(),  # noqa: B008
 ) -> Simulator:
-    device = choose_device(config)
-    default = "warp" if device.type == "cuda" else "mujoco"
-    name = config.sim or (default if config.isaac_scene is None else "isaaclab")
+    device, name = choose_device(config), choose_engine(config)
     engine = pkgutil.resolve_name(_ENGINES[name])
     if name == "isaaclab":
         engine = partial(engine, physics=config.isaac_physics, scene=config.isaac_scene, robot=config.isaac_robot)
@@ -80,6 +78,12 @@ def batch_size(config: SimConfig) -> int:
     if config.isaac_scene is not None:
         return config.num_envs or config.isaac_scene.num_envs
     return config.num_envs or (8192 if choose_device(config).type == "cuda" else 256 * _threads(config))
+
+
+def choose_engine(config: SimConfig) -> str:
+    if config.isaac_scene is not None:
+        return "isaaclab"
+    return config.sim or ("warp" if choose_device(config).type == "cuda" else "mujoco")
 
 
 def choose_device(config: SimConfig) -> torch.device:

@@ -14,7 +14,6 @@ from protomotions_eval.config import read_yaml
 from protomotions_eval.motions import Paths
 from protomotions_eval.results.report import write_sweep_report
 from protomotions_eval.results.terminal import console
-from protomotions_eval.sweep.cameras import CameraPolicies, TaskSweepConfig
 from protomotions_eval.sweep.config import MAX_RUNS
 from protomotions_eval.sweep.crew import Call, Crew
 from protomotions_eval.sweep.folder import Run, SweepFolder, locked
@@ -51,11 +50,13 @@ def run_sweep(
     clips: Any = motions if in_memory and not is_task else None
     given = {"checkpoints": checkpoints, "motions": motions if clips is None else None}
     settings |= {key: value for key, value in given.items() if value is not None}
-    make_subject: Callable[[Mapping[str, str]], Subject] = (
-        partial(CameraPolicies, TaskSweepConfig.load(config, settings))
-        if is_task
-        else partial(Trackers, SweepConfig.load(config, settings), clips)
-    )
+    make_subject: Callable[[Mapping[str, str]], Subject]
+    if is_task:
+        from protomotions_eval.sweep.cameras import CameraPolicies, TaskSweepConfig  # The renderer is slow to import.
+
+        make_subject = partial(CameraPolicies, TaskSweepConfig.load(config, settings))
+    else:
+        make_subject = partial(Trackers, SweepConfig.load(config, settings), clips)
     with locked(Path(out).expanduser()) as folder:
         return _Sweep(make_subject(folder.labels), folder, console().print if progress else lambda line: None).run()
 

@@ -1,26 +1,30 @@
 """A worker in a child process, so that a checkpoint that kills it does not end the sweep."""
 
+import gc
 import os
+import pickle
 import re
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # Unlike multiprocessing, loky neither runs the user's script again nor refuses a metric that is a lambda.
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
+from joblib.externals.loky.backend.reduction import dumps
 
-from protomotions_eval.sweep.subject import Subject
-from protomotions_eval.sweep.worker import Worker
+if TYPE_CHECKING:  # A new process imports this module first, and torch only when `_begin` has prepared for that.
+    from protomotions_eval.sweep.subject import Subject
+    from protomotions_eval.sweep.worker import Worker
 
-_worker: Worker
+_worker: "Worker"
 
 
 class ProcessWorker:
-    def __init__(self, subject: Subject) -> None:
-        self._executor = ProcessPoolExecutor(1, initializer=_begin, initargs=(subject, os.getpid()))
+    def __init__(self, subject: "Subject") -> None:
+        self._executor = ProcessPoolExecutor(1, initializer=_begin, initargs=(bytes(dumps(subject)), os.getpid()))
 
     def ask(self, *request: Any) -> Future:
         try:
@@ -38,12 +42,15 @@ class ProcessWorker:
         self._executor.shutdown(kill_workers=True)
 
 
-def _begin(subject: Subject, driver: int) -> None:
+def _begin(subject: bytes, driver: int) -> None:
     global _worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver hears Ctrl-C too, and stops us.
     process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize  # loky would take a simulator for a leak, and start anew.
     threading.Thread(target=_end_with, args=[driver], daemon=True).start()
-    _worker = Worker(subject)
+    gc.set_threshold(100_000)  # As the command does: searching torch's objects for garbage would double the start.
+    from protomotions_eval.sweep.worker import Worker
+
+    _worker = Worker(pickle.loads(subject))
 
 
 def _answer(*request: Any) -> Any:

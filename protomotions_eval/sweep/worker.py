@@ -15,7 +15,7 @@ import mujoco
 from motion_lib.errors import InputError
 from protomotions_eval.results import media
 from protomotions_eval.results.result import Result
-from protomotions_eval.sim import batch_size, choose_device
+from protomotions_eval.sim import batch_size, choose_device, choose_engine
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, TrialScorer
 
 _log = logging.getLogger(__name__)
@@ -62,9 +62,8 @@ class Worker:
 
     def machine(self) -> Machine:
         config = self._subject.config
-        device = choose_device(config).type
-        sim = config.sim or ("warp" if device == "cuda" else "mujoco")
-        return Machine(f"{sim} on {device}, MuJoCo {mujoco.__version__}", batch_size(config))
+        engine = f"{choose_engine(config)} on {choose_device(config).type}, MuJoCo {mujoco.__version__}"
+        return Machine(engine, batch_size(config))
 
     def identify(self, label: str) -> Identity:
         return self._subject.identify(label)
