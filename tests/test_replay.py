@@ -15,6 +15,7 @@ from torch import nn
 import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.replays.filming import Filmer
+from protomotions_eval.replays.inputs import stored_config
 from protomotions_eval.replays.replay import ReplayMismatchError, replay
 from protomotions_eval.replays.rows import Row, choose
 from protomotions_eval.replays.takes import Take, play_again
@@ -238,6 +239,38 @@ def test_a_score_gets_videos_of_its_own_trial(tmp_path, caplog, monkeypatch):
     with caplog.at_level(logging.WARNING):
         items = add_videos(other, library, config, result, tmp_path / "control", 1)
     assert [item.clip for item in items] == [None, None] and "did not repeat" in caplog.text
+
+
+def test_the_score_command_films_and_its_page_shows_the_videos(scored, monkeypatch):
+    monkeypatch.setattr(Filmer, "steps_shown", lambda self, take, seconds: np.arange(1, 3))
+    command = ["score", "policy.onnx", "--motions", "clips", "--fps", "50", "--quat-order", "wxyz", "--sim", "mujoco"]
+    assert main([*command, "--out", "out", "--videos", "1"]) == 0
+    items = read_media("out")
+    assert [(item.clip, item.success) for item in items] == [(HOSTILE, False), ("stands", True)]
+    assert all(f"media/{item.file}" in Path("out/report.html").read_text() for item in items)
+    assert main([*command, "--out", "out"]) == 0
+    assert not list(Path("out/media").glob("*.mp4"))
+
+
+def test_a_result_does_not_choose_a_server_to_call(scored):
+    scored(max_steps=1)
+    edit_provenance("out", lambda origin: origin.update(checkpoint="http://127.0.0.1:1", checkpoint_path=None))
+    with pytest.raises(pe.InputError, match="was served; give its URL or its file with --policy"):
+        replay("out", "stands")
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings", "expected"),
+    [
+        ("isaaclab-attached", {}, ("isaaclab", "newton")),
+        ("isaaclab-physx", {}, ("isaaclab", "physx")),
+        ("isaaclab-physx", {"sim": "mujoco"}, ("mujoco", "newton")),
+    ],
+)
+def test_the_simulator_is_read_from_the_engines_name(engine, settings, expected):
+    origin = pe.load_result(RELEASED / "0.1.0" / "results").summary["provenance"]
+    config = stored_config(origin | {"engine": engine}, settings)
+    assert (config.sim, config.isaac_physics) == expected
 
 
 def test_a_long_episode_is_cut_to_its_failure_or_its_liveliest_part():

@@ -9,7 +9,7 @@ from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
 from protomotions_eval.motions import MotionsConfig, Paths, load_motions
 from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.loading import load_policy
+from protomotions_eval.policies.loading import is_url, load_policy
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.replays.rows import Row
 from protomotions_eval.robot.robot import Robot
@@ -41,6 +41,7 @@ def stored_config(origin: Provenance, settings: dict[str, Any]) -> ScoreConfig:
     needed = primary["limits"].keys() & evaluator.get("custom_metrics", {})
     if missing := sorted(needed - settings.get("custom_metrics", {}).keys()):
         raise InputError(f"the rule limits your own metric {missing[0]!r}; in Python, pass it in custom_metrics")
+    sim, *remarks = origin["engine"].split("-")  # As in `isaaclab-physx-attached`.
     stored = {
         **evaluator,
         **{key: value for key, value in reading.items() if key not in _SELECTION},
@@ -52,7 +53,8 @@ def stored_config(origin: Provenance, settings: dict[str, Any]) -> ScoreConfig:
             "reweighting": None,
         },
         "robot": origin.get("robot_path"),
-        "sim": origin["engine"],
+        "sim": sim,
+        "isaac_physics": "physx" if "physx" in remarks and settings.get("sim", sim) == sim else "newton",
         "room": origin.get("room", {}),
         "device": "cpu" if origin["device"].startswith("CPU") else None,
     }
@@ -77,6 +79,8 @@ def stored_policy(origin: Provenance, given: str | Path | Policy | None) -> Poli
         given = origin.get("checkpoint_path") or origin["checkpoint"]
         if given is None:
             raise InputError("the scored policy had no file; in Python, pass it as policy")
+        if is_url(given):  # A result may be someone else's, so it does not choose whom we call.
+            raise InputError(f"{given}: the scored policy was served; give its URL or its file with --policy")
         _check_is_there(given, "--policy")
     if isinstance(given, Policy):
         policy = given

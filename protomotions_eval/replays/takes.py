@@ -1,7 +1,6 @@
 """Plays chosen episodes again, all in one batch, and keeps their poses."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,8 @@ from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.jobs import NO_JOB, NOT_FAILED, JobTable
 from protomotions_eval.evaluator.mimic import MimicEvaluator
-from protomotions_eval.evaluator.rollout import Rollout
+from protomotions_eval.evaluator.recording import Tape
+from protomotions_eval.evaluator.rollout import STEPS_PER_LOOK, Rollout
 from protomotions_eval.evaluator.rules import Rule
 from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.policies.policy import Policy
@@ -80,11 +80,15 @@ def play_again(
     return takes
 
 
+class _TapedRollout(Rollout):
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.tape = Tape(self.env, self.jobs, STEPS_PER_LOOK[self.env.device.type])
+
+
 class _TapedEvaluator(MimicEvaluator):
     def _make_rollout(self) -> Rollout:
-        """A rollout keeps a tape if its config names a file. Only the evaluator would write one."""
-        taped = self.config.model_copy(update={"save_rollouts": Path()})
-        return Rollout(self.env, self.agent.policy, self.agent.policy_context, self.table, taped)
+        return _TapedRollout(self.env, self.agent.policy, self.agent.policy_context, self.table, self.config)
 
 
 def _read_tape(rollout: Rollout, poses: dict[int, dict[int, np.ndarray]]) -> None:
