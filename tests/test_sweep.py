@@ -1,16 +1,19 @@
 """What a sweep plans, keeps and refuses. Its worker runs in this process here; test_sweep_processes has real ones."""
 
+import io
 import json
 import pickle
 import random
 import shutil
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.console import Console
 from scipy.stats import binomtest
 
 import protomotions_eval as pe
@@ -23,6 +26,7 @@ from protomotions_eval.sweep.checkpoints import find_checkpoints
 from protomotions_eval.sweep.config import SweepKeys
 from protomotions_eval.sweep.crew import Call, Crew
 from protomotions_eval.sweep.driver import run_sweep
+from protomotions_eval.sweep.outcome import Success, SweepResult
 from protomotions_eval.sweep.trackers import SweepConfig
 from protomotions_eval.sweep.worker import Failure, Machine, Worker
 from tests.helpers import CONTRACT, mixed_clips
@@ -84,6 +88,8 @@ def test_clips_are_read_once_a_rate_and_a_simulator_is_built_once_a_contract(mon
     assert (len(reads), len(envs), result.errors) == (2, 2, {})
     rates = [load_summary(f"out/{it}/nominal/seed_0")["provenance"]["contract"]["control_fps"] for it in checkpoints]
     assert rates == [50, 25, 50]
+    # The odd one out cannot be ranked, and has its pages all the same. They tell two labels of one file apart.
+    assert all(f"<h1>{it}</h1>" in Path(f"out/{it}/nominal/seed_0/report.html").read_text() for it in checkpoints)
 
 
 def test_a_library_at_another_rate_stops_only_that_checkpoint():
@@ -220,6 +226,31 @@ def test_the_command_reports_a_bad_file_goes_on_posts_and_recovers(capsys, hook)
     assert "4 runs to score, 8 done already" in capsys.readouterr().out
     assert (json.loads(Path("out/sweep.json").read_text())["errors"], len(hook.posts)) == ({}, 2)
     assert not any(b"s3cr3t" in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), ZeroDivisionError("a <bug>")])
+def test_a_sweep_that_aborts_says_so_in_its_post(monkeypatch, hook, error):  # noqa: F811
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr("protomotions_eval.sweep.folder.save_result", fail)
+    with suppress(ZeroDivisionError):
+        assert main(["sweep", "first.onnx", *CLIPS, "--out", "out"]) == 1
+    ((_, post),) = hook.posts
+    heading, cause = post["text"].split("\n")
+    assert heading == f"The sweep in {Path.cwd() / 'out'} stopped with an error:"
+    assert cause in ("[Errno 28] No space left on device", "ZeroDivisionError: a &lt;bug&gt;")
+
+
+def test_the_table_fits_a_terminal_however_many_modes_there_are():
+    modes = ["base_test", "execution", "vision", "semantic"]
+    rates = {"run1-model_900": 0.5, "run1-model_1000": 1.0}
+    success = {label: dict.fromkeys(modes, Success(rate, [0.25, 1.0], 8)) for label, rate in rates.items()}
+    terminal = Console(width=80, file=io.StringIO())
+    terminal.print(SweepResult(Path(), modes, {"broken": {}} | success, {}, 0, 0).table())
+    lines = [" ".join(line.split()) for line in terminal.file.getvalue().splitlines()[2:]]
+    best, second = "run1-model_1000 100.0% (25.0% to 100.0%)", "run1-model_900 50.0% (25.0% to 100.0%)"
+    assert lines == [line for mode in modes for line in (f"{mode} {best}", second, "broken error")]
 
 
 def test_a_yaml_file_holds_a_sweep_and_flags_override_it():

@@ -7,16 +7,21 @@ import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import protomotions_eval as pe
+from protomotions_eval.cli import main
 from protomotions_eval.results import webhook
 from protomotions_eval.results.webhook import URL_VARIABLE, notify, notify_result
 from tests.helpers import mlp_policy, swaying
+from tests.test_policies import export
+from tests.test_training import SMALL
 
 SECRET = "T000/B000/s3cr3tpath"
 
@@ -56,6 +61,30 @@ def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(h
     assert (post["mrkdwn"], post["parse"], post["link_names"]) == (False, "none", False)
     assert not re.search(r"[<>]|@everyone|://|\]\(", failed)
     assert all(name.replace("\n", " ") in html.unescape(failed).replace("\u200b", "") for name in names)
+
+
+@pytest.mark.parametrize(
+    ("command", "episodes", "report"),
+    [
+        ("score policy.onnx --motions clip.motionlib --sim mujoco", 1, "out/report.html"),
+        (
+            "task touch --policy expert --episodes 2 --sim mujoco --set max_steps=2 --set media=false",
+            2,
+            "out/report.html",
+        ),
+        ("train train.yaml", 1, "out"),
+    ],
+)
+def test_each_command_posts_once_when_it_ends(hook, tmp_path, monkeypatch, command, episodes, report):
+    monkeypatch.chdir(tmp_path)
+    export("policy.onnx")
+    np.savetxt("clip.csv", swaying(0, 8).qpos, delimiter=",")
+    pe.pack("clip.csv", "clip.motionlib", fps=50, quat_order="wxyz")
+    Path("train.yaml").write_text(json.dumps(SMALL | {"motions": "clip.motionlib", "sim": "mujoco", "epochs": 1}))
+    assert main([*command.split(), "--out", "out"]) == 0
+    ((_, post),) = hook.posts
+    assert re.search(rf"% success \(95% interval .*\) in {episodes} episodes", post["text"])
+    assert Path(post["text"].rpartition("Report: ")[2]).samefile(report)
 
 
 @given(st.text(st.sampled_from("<>&!@#|:/[]()a;\n\r\u2028\udc80 ") | st.characters()))

@@ -1,6 +1,7 @@
 """Score many checkpoints under the same conditions. Run it again to resume, or to add more."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from motion_lib.errors import InputError
@@ -59,8 +60,13 @@ def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.results.webhook import notify
     from protomotions_eval.sweep.driver import run_sweep
 
-    result = run_sweep(out=arguments.out, config=arguments.config, progress=True, **_settings(arguments))
-    console().print("", "Success, with its 95% interval", result.table(), "", sep="\n")
+    try:
+        result = run_sweep(out=arguments.out, config=arguments.config, progress=True, **_settings(arguments))
+    except Exception as error:  # Whoever waits for the post must not take its absence for a sweep that goes on.
+        cause = str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
+        notify([f"The sweep in {Path(arguments.out).expanduser().absolute()} stopped with an error:", cause])
+        raise
+    console().print("", result.table(), "", sep="\n")
     console().print(f"The report is {result.report}")
     notify(result.lines(), result.report)
     if result.errors:

@@ -39,7 +39,7 @@ def notify_result(result: "Result", report: str | Path) -> bool:
     return notify(lines, report)
 
 
-def notify(lines: Sequence[str], report: str | Path) -> bool:
+def notify(lines: Sequence[str], report: str | Path | None = None) -> bool:
     """Posts these lines and the report's place, if the environment names a webhook. Returns whether it took them.
 
     A failure is a warning and no more, so call this once the results are on disk.
@@ -50,14 +50,16 @@ def notify(lines: Sequence[str], report: str | Path) -> bool:
     shown = [line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH] + "..." for line in lines[:_MAX_LINES]]
     if len(lines) > _MAX_LINES:
         shown.append(f"and {len(lines) - _MAX_LINES:,} more lines")
-    text = "\n".join(map(_as_text, [*shown, f"Report: {Path(report).absolute()}"]))
+    if report is not None:
+        shown.append(f"Report: {Path(report).absolute()}")
+    text = "\n".join(map(_as_text, shown))
     try:
         with _quiet(), httpx.stream("POST", url, json={"text": text} | _AS_PLAIN_TEXT, timeout=_TIMEOUT) as reply:
             problem = None if reply.is_success else f"status {reply.status_code}"
     except Exception as error:  # Its message may quote the URL, and so may the server's reply.
         problem = type(error).__name__
     if problem is not None:
-        _log.warning("the webhook was not posted (%s); check %s. The results are saved.", problem, URL_VARIABLE)
+        _log.warning("the webhook was not posted (%s); check %s. No result is affected.", problem, URL_VARIABLE)
     return problem is None
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple, Self
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from protomotions_eval.results.statistics import wilson_interval
 from protomotions_eval.sweep.folder import Done
@@ -45,11 +45,13 @@ class SweepResult:
     """Runs that it found done."""
 
     def table(self) -> Table:
-        table = Table("Checkpoint", *self.modes, box=box.SIMPLE_HEAD, show_edge=False)
-        for column in table.columns:
-            column.overflow = "fold"
-        for label, by_mode in self.success.items():
-            table.add_row(label, *(str(by_mode.get(mode, "error")) for mode in self.modes))
+        """Mode by mode, the best first. A column for each mode would not fit a terminal."""
+        names = Column("Mode", overflow="fold"), Column("Checkpoint", overflow="fold")
+        table = Table(*names, Column("Success (95% interval)", no_wrap=True), box=box.SIMPLE_HEAD, show_edge=False)
+        for mode in self.modes:
+            rates = {label: by_mode[mode].rate if mode in by_mode else -1 for label, by_mode in self.success.items()}
+            for place, label in enumerate(sorted(rates, key=rates.__getitem__, reverse=True)):
+                table.add_row("" if place else mode, label, str(self.success[label].get(mode, "error")))
         return table
 
     def lines(self) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from motion_lib.errors import InputError
-from protomotions_eval.results.checkpoints import SWEEP_FILE, find_checkpoints
+from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, find_checkpoints
 from protomotions_eval.results.files import write_atomically
 from protomotions_eval.results.ranking import Comparison, paired, rank
 from protomotions_eval.results.report.page import COLOURS, PAGE, link, media_of, render, sensitivity_plots
@@ -26,12 +26,12 @@ def write_sweep_report(out: str | Path) -> Path:
     out = Path(out)
     if not (out / SWEEP_FILE).exists():
         raise InputError(f"{out}: it has no {SWEEP_FILE}; give a folder that `sweep` wrote")
-    checkpoints = find_checkpoints([out])
-    comparison = rank(checkpoints, refuse=False)
-    for folder in (it for c in checkpoints if c.label in comparison.summary["checkpoints"] for it in c.folders):
-        if not (folder / PAGE).exists() or (folder / PAGE).stat().st_mtime < (folder / "summary.json").stat().st_mtime:
-            with suppress(InputError):  # Damage that the ranking did not meet costs a link, and not the whole page.
-                write_report(folder)
+    comparison = rank(find_checkpoints([out]), refuse=False)
+    for summary in out.glob(RUN_SUMMARIES):
+        page = summary.with_name(PAGE)
+        if not page.exists() or page.stat().st_mtime < summary.stat().st_mtime:
+            with suppress(InputError):  # A damaged run costs its own page, and not the sweep's.
+                write_report(summary.parent)
     return save_comparison(comparison, out, "Sweep")
 
 

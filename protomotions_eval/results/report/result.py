@@ -30,7 +30,9 @@ def write_report(folder: str | Path, result: Result | StoredResult | None = None
     media = media_of(folder, folder)
     page = render(
         "result.html",
-        title=PurePath(origin["checkpoint"] or "").name or folder.resolve().name,
+        title=origin.get("sweep", {}).get("label")
+        or PurePath(origin["checkpoint"] or "").name
+        or folder.resolve().name,
         summary=summary,
         origin=origin,
         task=origin.get("task"),
