@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -145,6 +146,24 @@ def test_a_file_is_not_read_while_it_grows_and_one_that_stalls_is_tried_again(ru
     assert events == [10, 500, 900, "broken", None, "scored"]
 
 
+def test_it_says_that_it_waits_and_names_the_best_on_ctrl_c(run, monkeypatch, capsys, caplog):
+    between_looks(monkeypatch, lambda: (save_model(run, 1), save_model(run, 2, bias=1.0)), nothing)
+    assert main(["watch", str(run), "--sim", "mujoco"]) == 130
+    assert "holds no model_*.pt" in caplog.text
+    assert "Best of 2: model_1.pt" in capsys.readouterr().out
+
+
+def test_a_run_that_has_lost_its_clip_file_is_scored_on_the_clip_in_its_export(run, tmp_path, data):
+    save_model(run, 1)
+    (tmp_path / "clip.npz").unlink()
+    save_onnx(run / "run.onnx", network())
+    with pytest.raises(pe.InputError, match=r"(?s)pass motions.*run\.onnx"):
+        once(run)
+    export = shutil.copyfile(data / "g1-moves/policy/B_Fence1.onnx", run / "run.onnx")
+    board, names = once(run, max_steps=2)
+    assert (names, board.settings["clips"]) == (["model_1.pt"], pe.load_motions(export).digest)
+
+
 def test_once_waits_for_a_file_that_grows_but_not_for_newer_ones(run, monkeypatch):
     (run / "model_1.pt").write_bytes(b"PK")
     between_looks(monkeypatch, lambda: save_model(run, 1), lambda: save_model(run, 2))
@@ -244,6 +263,9 @@ def test_bad_input_is_refused_with_its_fix(run, tmp_path):
     for settings, message in [
         ({"out": run}, "a folder of their own"),
         ({"pattern": "../*.pt"}, "inside the run's folder"),
+        ({"pattern": "./"}, "inside the run's folder"),
+        ({"pattern": "**.pt"}, "whole folders"),
+        ({"contract": "mjlba"}, "no such contract"),
         ({"save_rollouts": "a.motionlib"}, "would overwrite save_rollouts"),
         ({"on_scored": lambda *_: once(run)}, "another watch is writing here"),
     ]:

@@ -36,8 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.results.terminal import console
 
     screen, broken = console(), set()
+    latest: Scoreboard | None = None
 
     def show(scored: "Scored", board: "Scoreboard") -> None:
+        nonlocal latest
+        latest = board
         screen.print(_line(scored) + ("; the best so far" if scored is board.best else ""))
 
     def report(path: Path, error: InputError) -> None:
@@ -50,10 +53,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--set {min(taken)}: expected KEY=VALUE with a config key")
     if not arguments.once:
         screen.print(f"Watching {arguments.folder}. Ctrl-C stops; a restart carries on.")
-    board = watch(arguments.folder, on_scored=show, on_broken=report, config=arguments.config, **own, **settings)
-    if board.best is not None:
-        screen.print(f"Best of {len(board.scored):,}: {_line(board.best)}")
-        screen.print(f"It is kept as {board.best_checkpoint}\nFor the curves: tensorboard --logdir {board.folder}")
+    try:
+        latest = watch(arguments.folder, on_scored=show, on_broken=report, config=arguments.config, **own, **settings)
+    finally:  # Without --once, Ctrl-C is how it ends.
+        if latest is not None and latest.best is not None:
+            screen.print(f"Best of {len(latest.scored):,}: {_line(latest.best)}")
+            screen.print(f"It is kept as {latest.best_checkpoint}")
+            screen.print(f"For the curves: tensorboard --logdir {latest.folder}")
     if broken:
         raise InputError(f"{len(broken):,} checkpoints could not be scored; see above")
 

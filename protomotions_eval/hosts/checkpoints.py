@@ -52,8 +52,11 @@ def iteration_of(path: Path, policy: Policy) -> int | None:
 
 
 def check_pattern(pattern: str) -> None:
-    if not pattern or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+    parts = Path(pattern).parts
+    if not parts or Path(pattern).is_absolute() or ".." in parts:
         raise InputError(f"the pattern {pattern!r} must lie inside the run's folder, like 'exported/*.onnx'")
+    if any("**" in part and part != "**" for part in parts):
+        raise InputError(f"in the pattern {pattern!r}, ** must stand for whole folders, like '**/*.pt'")
 
 
 def _number_in_name(path: Path) -> int | None:

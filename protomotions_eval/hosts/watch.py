@@ -18,6 +18,7 @@ from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.hosts.checkpoints import PATTERNS, check_pattern, find_checkpoints, iteration_of, stamp_of
 from protomotions_eval.hosts.scoreboard import Scoreboard, Scored
 from protomotions_eval.motions import Paths, load_motions
+from protomotions_eval.policies.contract_files import load_contract
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.policies.run_params import env_of_run, trained_clip
@@ -67,6 +68,8 @@ def watch(
     options = ScoreConfig.load(config, settings)
     if options.save_rollouts is not None:
         raise InputError("each checkpoint would overwrite save_rollouts; remove it, and use `score` for one of them")
+    if options.contract is not None:  # Or each checkpoint would be blamed for it. Any contract will do to amend.
+        load_contract(options.contract, own=partial(load_contract, "mjlab"))
     out = run / "watch" if out is None else Path(out).expanduser()
     if run.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{out}: the results need a folder of their own, such as {run / 'watch'}")
@@ -75,8 +78,11 @@ def watch(
         watcher = _Watcher(run, Scoreboard(out), options, library, on_scored, on_broken)
         look = partial(find_checkpoints, run, pattern, avoid=out.resolve())
         found = look()
-        if once and not found:
-            raise InputError(f"{run}: it holds no {pattern or ', '.join(PATTERNS)}; check the path or pass --pattern")
+        if not found:
+            nothing = f"{run}: it holds no {pattern or ', '.join(PATTERNS)}"
+            if once:
+                raise InputError(f"{nothing}; check the path or pass --pattern")
+            _log.warning("%s yet; waiting", nothing)
         while (waiting := watcher.new_among(found)) or not once:
             sleep(interval)
             unsettled = [path for path, stamp in waiting.items() if not watcher.take(path, stamp)]
@@ -159,6 +165,8 @@ class _Watcher:
 
     def _start(self, first: _Checkpoint) -> Scorer:
         self._open_stated_clips(first.policy.contract.control_fps)
+        if self._library is None and first.path.suffix.lower() != ".onnx":
+            self._library = self._clips_of_export(first.policy.contract.control_fps)
         library = self._library or self._embedded_clips(first)
         self._insist_on(library)
         self._scorer = Scorer(library, self._options)
@@ -176,9 +184,17 @@ class _Watcher:
             self._insist_on(self._library)
 
     def _embedded_clips(self, checkpoint: _Checkpoint) -> MotionLib:
-        if checkpoint.path.suffix.lower() != ".onnx":
-            raise InputError("there are no clips to score; pass motions (--motions)")
         return self._load(checkpoint.path, checkpoint.policy.contract.control_fps)
+
+    def _clips_of_export(self, control_fps: float) -> MotionLib:
+        """A run that was copied from another machine has lost its `motion_file`, but mjlab's export embeds that."""
+        problem = "there are no clips to score; pass motions (--motions)"
+        if len(exports := list(self._run.glob("*.onnx"))) != 1:
+            raise InputError(problem)
+        try:
+            return self._load(exports, control_fps)
+        except InputError as error:
+            raise InputError(f"{problem}. The run's export gives none: {error}") from None
 
     def _load(self, paths: Paths, control_fps: float) -> MotionLib:
         return load_motions(paths, control_fps=control_fps, robot=self._robot, **self._options.clip_settings())
