@@ -21,7 +21,7 @@ from protomotions_eval.results.publishing import publish
 from protomotions_eval.results.result import Episodes, Result
 from protomotions_eval.results.terminal import console, progress_bar
 from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
-from protomotions_eval.sim import SimConfig, choose_device
+from protomotions_eval.sim import SimConfig, choose_device, isaaclab
 
 FORMAT_VERSION = 1
 SUMMARY, TABLE, LIST = "sim2sim.json", "differences.csv", "differing_clips.txt"
@@ -99,8 +99,10 @@ def sim_to_sim(
     if options.save_rollouts is not None:
         raise InputError("each simulator would overwrite save_rollouts; remove it, and use `score` for one of them")
     configs = [_on(sim, options) for sim in sims]
-    for on_sim in configs:  # A missing GPU is found before the first run, not after it.
+    for on_sim in configs:  # A missing GPU or extra is found before the first run, not after it.
         choose_device(on_sim)
+        if on_sim.sim == "isaaclab" and on_sim.isaac_scene is None:
+            isaaclab.check_installed(on_sim.isaac_physics)
     if out is not None:
         prepare_folder(Path(out))
 

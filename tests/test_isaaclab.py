@@ -172,6 +172,15 @@ def test_the_commands_train_with_validation_and_score(isaaclab, tmp_path, capfd)
     assert json.loads((tmp_path / "result/summary.json").read_text())["provenance"]["engine"] == "isaaclab"
 
 
+def test_sim2sim_plays_the_same_episodes_there(isaaclab, tmp_path):
+    clips = [swaying(0, 5), swaying(1, 15, rise=3.5)]
+    comparison = pe.sim_to_sim(mlp_policy(), clips, sims=["mujoco", isaaclab], out=tmp_path)
+    assert json.loads((tmp_path / "isaaclab/summary.json").read_text())["provenance"]["engine"] == "isaaclab"
+    expected, found = (result.episodes.columns() for result in comparison.results.values())
+    assert (found["success"].tolist(), comparison.differing_clips) == ([True, False], [])
+    np.testing.assert_allclose(found["joint_error"], expected["joint_error"], rtol=1e-3)
+
+
 def test_an_overflow_is_an_error_and_not_a_score(isaaclab):
     with pytest.raises(pe.InputError, match=r"room\.constraints=32"):
         pe.score(mlp_policy(), [swaying(0, 5)], sim=isaaclab, room=pe.Room(constraints=16))

@@ -54,9 +54,11 @@ def test_it_keeps_each_result_and_lists_the_clips_whose_verdicts_differ(tmp_path
         ({"sim": "warp"}, "none in sim"),
         ({"sims": "mujoco,bullet"}, "'mujoco'"),
         ({"save_rollouts": "a.motionlib"}, "would overwrite"),
+        ({"sims": "mujoco,isaaclab"}, "isaaclab is not installed"),
     ],
 )
-def test_bad_settings_are_refused_before_anything_is_written(tmp_path, settings, message):
+def test_bad_settings_are_refused_before_anything_is_written(tmp_path, monkeypatch, settings, message):
+    monkeypatch.setattr("protomotions_eval.sim.isaaclab.find_spec", lambda name: None)
     with pytest.raises(pe.InputError, match=message):
         sim_to_sim(mjlab_export(tmp_path)[0], [swaying(0, 3)], out=tmp_path / "out", **settings)
     assert not (tmp_path / "out").exists()

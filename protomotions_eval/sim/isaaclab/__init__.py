@@ -13,15 +13,21 @@ def open_simulator(*arguments: Any, physics: str, scene: Any, robot: str) -> Sim
         from protomotions_eval.sim.isaaclab.attached import AttachedSimulator
 
         return AttachedSimulator(*arguments, scene=scene, robot=robot)
-    _require("isaaclab", "isaaclab", "mujoco_usd_converter")
+    check_installed(physics)
     if physics == "physx":
-        _require("isaacsim", "isaacsim")
         from protomotions_eval.sim.isaaclab.kit import start_kit
 
         start_kit()
     from protomotions_eval.sim.isaaclab.standalone import StandaloneSimulator  # It imports USD, so Kit comes first.
 
     return StandaloneSimulator(*arguments, physics=physics)
+
+
+def check_installed(physics: str) -> None:
+    """Whether a scene of our own can be built on this back end. It imports nothing."""
+    _require("isaaclab", "isaaclab", "mujoco_usd_converter")
+    if physics == "physx":
+        _require("isaacsim", "isaacsim")
 
 
 def _require(extra: str, *modules: str) -> None:
