@@ -9,6 +9,7 @@ import argparse
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.rl import MjlabOnPolicyRunner, RslRlVecEnvWrapper
@@ -19,7 +20,7 @@ from mjlab.utils.os import dump_yaml
 
 import protomotions_eval as pe
 
-TASK = "Mjlab-Tracking-Flat-Unitree-G1"
+TASK, FPS = "Mjlab-Tracking-Flat-Unitree-G1", 50
 
 
 @dataclass(kw_only=True)
@@ -62,6 +63,9 @@ def main(files: list[Path], out: Path, num_envs: int, iterations: int, every: in
     clips = {file.stem: str(file) for file in files}
     if len(clips) < len(files):
         raise SystemExit("two clips have the same name; rename one")
+    for file in files:  # mjlab plays a frame a step whatever the file's rate, and evaluation plays in real time.
+        if (fps := np.load(file)["fps"].item()) != FPS:
+            raise SystemExit(f"{file}: it has {fps:g} frames a second; convert it to {FPS} with mjlab's csv_to_npz")
     env_cfg.commands["motion"] = ClipsCommandCfg(**vars(env_cfg.commands["motion"]), clips=clips)
     env_cfg.scene.num_envs, env_cfg.seed = num_envs, agent_cfg.seed
     env = ManagerBasedRlEnv(env_cfg, device)

@@ -135,6 +135,9 @@ def test_the_example_starts_mjlabs_episodes_by_our_weights(tmp_path):
     clips = [swaying(1, 8, name="z_easy"), swaying(2, 15, name="hard", rise=3.5)]
     files = [write_clip(clip, tmp_path / f"{clip.name}.npz") for clip in clips]
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/mjlab_clips.py"))
+    faster = write_clip(replace(clips[0], fps=60.0), tmp_path / "faster.npz")
+    with pytest.raises(SystemExit, match="it has 60 frames a second"):
+        example["main"]([*files, faster], tmp_path / "run", num_envs=4, iterations=2, every=1)
     runner = example["main"](files, tmp_path / "run", num_envs=4, iterations=2, every=1)
     command = runner.env.unwrapped.command_manager.get_term("motion")
     easy, hard = command.start_chances.split([9, 16])
