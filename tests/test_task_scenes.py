@@ -1,6 +1,7 @@
 """What the head camera shows in each mode, and tasks of other packages."""
 
 import sys
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -119,6 +120,19 @@ def test_a_mode_can_come_from_a_file_but_cannot_take_a_built_in_name(tmp_path):
     assert result.episodes.conditions["payload"].min() > 1
     with pytest.raises(pe.InputError, match="a name of its own"):
         score_task("touch", "expert", mode={"name": "vision", "lighting": ["dim"]})
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"goal": pe.Goal(lambda world: world.prop("marker")[:, 2] > 5)}, "gave torch.bool; give the metres left"),
+        ({"goal": pe.Goal(lambda world: world.prop("maker")[:, 2])}, "no prop 'maker'; choose from marker"),
+        ({"scene": replace(load_task("touch").scene, arrange=lambda stage: stage.put("marker", (1, 0)))}, "x, y and z"),
+    ],
+)
+def test_a_slip_in_a_task_of_ones_own_is_named_and_not_scored(part, message):
+    with pytest.raises(pe.InputError, match=message):
+        score_task(replace(load_task("touch"), **part), standing(), episodes=1, max_steps=2, sim="mujoco")
 
 
 PLUGIN = """

@@ -52,6 +52,12 @@ class Scene:
     """By name, like a prop's looks."""
 
 
+def prop_index(names: Sequence[str], name: str) -> int:
+    if name not in names:
+        raise InputError(f"the scene has no prop {name!r}; choose from {', '.join(names)}")
+    return names.index(name)
+
+
 class Stage:
     """One episode's scene while it is being set out.
 
@@ -83,9 +89,9 @@ class Stage:
 
     def put(self, prop: str, position: Sequence[float], heading: float = 0.0) -> None:
         """Puts a prop's centre at x, y and z, turned about z."""
-        if prop not in self._scene.props:
-            raise InputError(f"the scene has no prop {prop!r}; choose from {', '.join(self._scene.props)}")
-        index = list(self._scene.props).index(prop)
+        index = prop_index(list(self._scene.props), prop)
+        if len(position) != 3:
+            raise InputError(f"the scene puts {prop} at {len(position)} coordinates; give x, y and z")
         self.places[index], self.headings[index] = position, heading
         self.looks[index] = self._style(prop, list(self._scene.props[prop].looks))
 

@@ -15,7 +15,7 @@ from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.robot.per_joint import PerJoint, per_joint
 from protomotions_eval.robot.robot import Robot, g1
 from protomotions_eval.tasks.protocol import FPS
-from protomotions_eval.tasks.scene import Scene, Vector
+from protomotions_eval.tasks.scene import Scene, Vector, prop_index
 
 MAX_SECONDS = 120.0
 
@@ -37,7 +37,7 @@ class World(NamedTuple):
         return self.state.ref_body_pos[:, self.robot.body_index(name)]
 
     def prop(self, name: str) -> torch.Tensor:
-        return self.prop_pos[:, self.prop_names.index(name)]
+        return self.prop_pos[:, prop_index(self.prop_names, name)]
 
 
 class Goal(NamedTuple):

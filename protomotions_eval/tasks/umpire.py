@@ -5,6 +5,7 @@ import math
 import torch
 import warp as wp
 
+from motion_lib.errors import InputError
 from protomotions_eval.env.geometry import gravity_in, position
 from protomotions_eval.env.state import StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind
@@ -32,7 +33,10 @@ class Umpire(Stateful):
         self._first_distance, self._held = torch.zeros_like(distance), torch.zeros_like(frame_limits)
 
         def measure(prop_pos: torch.Tensor, *state: torch.Tensor) -> list[torch.Tensor]:
-            return [task.goal.distance(World(TrackingState(*state), prop_pos, env.robot, props))]
+            left = task.goal.distance(World(TrackingState(*state), prop_pos, env.robot, props))
+            if not left.is_floating_point():  # False would count as no way left to go, and so as a success.
+                raise InputError(f"the goal of {task.name} gave {left.dtype}; give the metres left, 0 for a success")
+            return [left]
 
         self.call = RowwiseCall(f"the goal of {task.name}", measure, [env.sim.prop_pos, *env.state], [distance])
         rule = round(task.goal.hold_seconds * FPS), task.embodiment.upright_height, task.embodiment.fallen_height
