@@ -191,9 +191,10 @@ def test_an_episode_that_overflows_is_played_again_and_recorded_once():
     assert [len(episode.qpos) for episode in episodes] == [12, 12]
 
 
-def test_a_recorded_episode_holds_what_the_policy_saw_and_said():
-    policy = Watching("touch")
-    result, episodes = episodes_of("touch", policy, episodes=5, num_envs=2, mode="vision", image_size=(20, 28))
+@pytest.mark.parametrize("blind", [False, True])
+def test_a_recorded_episode_holds_what_the_policy_saw_and_said(blind):
+    policy, settings = Watching("touch"), {"mode": "vision", "image_size": (20, 28), "blind": blind}
+    result, episodes = episodes_of("touch", policy, episodes=5, num_envs=2, **settings)
     assert [episode.name for episode in episodes] == result.episodes.columns()["clip"].tolist()
     assert [episode.seed for episode in episodes] == [protocol.episode_seed("touch", 0, i) for i in range(5)]
     for episode, steps in zip(episodes, result.episodes.primary.steps, strict=True):

@@ -70,8 +70,12 @@ class Episode:
 
     def images(self, camera: Camera | None = None, every: int = 1) -> Iterator[np.ndarray]:
         """uint8 [height, width, 3] for each step. By default from the head camera, as a policy is given them."""
+        poses = self.qpos[::every]
+        if camera is None and self.pilot.blind:
+            yield from (np.zeros((*self.pilot.image_size, 3), np.uint8) for _ in poses)
+            return
         camera = camera or self.pilot.camera
-        for qpos in floats(self.qpos[::every], camera.device).split(camera.batch):
+        for qpos in floats(poses, camera.device).split(camera.batch):
             scenery = self._staging.scenery.rows(ints([self.job] * len(qpos), camera.device))
             yield from camera.draw(qpos, scenery).cpu().numpy()
 

@@ -10,7 +10,6 @@ from protomotions_eval.rendering.video import write_image, write_video
 from protomotions_eval.results.media import MediaItem, add_media, media_path
 from protomotions_eval.tasks import models
 from protomotions_eval.tasks.camera import Camera, brightness
-from protomotions_eval.tasks.config import TaskConfig
 from protomotions_eval.tasks.episode import Episode
 from protomotions_eval.tasks.modes import TaskMode
 from protomotions_eval.tasks.protocol import FPS
@@ -24,8 +23,8 @@ _MARGIN = 0.85  # m around the root and the props.
 class Gallery:
     """Keeps a few episodes of one trial as they end: the first ones, the first success and the first failure."""
 
-    def __init__(self, config: TaskConfig, mode: TaskMode) -> None:
-        self._blind, self._mode = config.blind, mode
+    def __init__(self, mode: TaskMode) -> None:
+        self._mode = mode
         self._pictured: dict[int, Episode] = {}
         self._filmed: dict[bool, tuple[int, Episode]] = {}
 
@@ -42,7 +41,7 @@ class Gallery:
         add_media(folder, items)
 
     def _picture(self, episode: Episode, folder: Path) -> MediaItem:
-        image = next(self._seen(episode, every=len(episode.qpos)))
+        image = next(episode.images(every=len(episode.qpos)))
         write_image(path := media_path(folder, f"{episode.name} first sight", ".png"), image)
         light = f", {episode.draws['lighting']} light" if "lighting" in episode.draws else ""
         caption = f"First sight in {self._mode.name}{light}: brightness {brightness(torch.from_numpy(image)):.3f}"
@@ -50,7 +49,7 @@ class Gallery:
 
     def _videos(self, episode: Episode, folder: Path) -> Iterator[MediaItem]:
         views = {
-            "head": self._seen(episode, _STEPS_PER_FRAME),
+            "head": episode.images(every=_STEPS_PER_FRAME),
             "overhead": episode.images(_overhead_camera(episode), _STEPS_PER_FRAME),
         }
         for view, frames in views.items():
@@ -59,10 +58,6 @@ class Gallery:
                 f"{view.capitalize()} camera: {episode.failure or 'success'} after {len(episode.qpos) / FPS:.1f} s"
             )
             yield MediaItem(file=path.name, caption=caption, clip=episode.name, repeat=0, success=episode.success)
-
-    def _seen(self, episode: Episode, every: int) -> Iterator[np.ndarray]:
-        images = episode.images(every=every)
-        return map(np.zeros_like, images) if self._blind else images
 
 
 def _overhead_camera(episode: Episode) -> Camera:

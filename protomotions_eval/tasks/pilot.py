@@ -32,7 +32,7 @@ class Pilot:
     def __init__(self, staging: Staging, config: TaskConfig, image_size: tuple[int, int]) -> None:
         self.staging, self.image_size, self._config = staging, image_size, config
         self._robot, self._device = staging.task.embodiment.robot, staging.scenery.floor.device
-        self.latent = config.decoder is not None
+        self.latent, self.blind = config.decoder is not None, config.blind
         latent_widths = protocol.LATENT_SIZE, protocol.LATENT_SIZE + len(protocol.HANDS)
         self.widths = latent_widths if self.latent else (len(protocol.action_names(self._robot)),)
         self.width, self.seconds = 0, 0.0
@@ -71,7 +71,7 @@ class Pilot:
     def _sight(self, env: TaskEnv, envs: torch.Tensor, jobs: np.ndarray, slots: np.ndarray) -> Sight:
         qpos, qvel = env.state.qpos[envs], env.state.qvel[envs]
         state = floats(protocol.encode_states(self._robot, qpos.cpu().numpy(), qvel.cpu().numpy()), self._device)
-        if self.policy.uses_camera and not self._config.blind:
+        if self.policy.uses_camera and not self.blind:
             images = self.camera.draw(qpos, self.staging.scenery.rows(ints(jobs, self._device)))
         else:
             images = torch.zeros(len(envs), *self.image_size, 3, dtype=torch.uint8, device=self._device)

@@ -128,7 +128,7 @@ class TaskScorer:
     ) -> list[Result]:
         """A result for each of these of the scorer's trials. They share one batch, whose effort each one reports."""
         evaluator, indices = self.evaluator(policy), [self.trials.index(trial) for trial in trials]
-        galleries = {index: Gallery(self.config, self.trials[index].mode) for index in indices}
+        galleries = {index: Gallery(self.trials[index].mode) for index in indices}
         self._audience.galleries, self._audience.on_episode, self._results = galleries, on_episode, {}
         jobs = [evaluator.table.jobs_of(np.zeros(1, int), index) for index in galleries]
         results = evaluator.evaluate_jobs(np.concatenate(jobs))
