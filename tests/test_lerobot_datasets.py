@@ -22,6 +22,7 @@ from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.results.files import save_library
 from protomotions_eval.tasks.scoring import score_task
 from tests.helpers import mixed_clips, mlp_policy, rows
+from tests.test_task_decoder import TOKENS, Tokens, write_decoder
 
 pytest.importorskip("lerobot")
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
@@ -121,6 +122,22 @@ def test_video_holds_nearly_the_same_pictures(tmp_path):
     assert (read(tmp_path / "video")[4][CAMERA] - read(tmp_path / "images")[4][CAMERA]).abs().mean() < 0.03
 
 
+def test_a_size_that_would_crash_the_video_encoder_is_refused(tmp_path):
+    with pytest.raises(pe.InputError, match="32 pixels a side"):
+        record_task("touch", out=tmp_path / "set", video=True, episodes=1, image_size="24x64", sim="mujoco")
+
+
+@pytest.mark.parametrize(("width", "last"), [(64, "action.latent64.63"), (66, "action.hand_binary.right")])
+def test_tokens_are_recorded_as_given_and_not_taken_for_poses(tmp_path, width, last):
+    settings = {"episodes": 2, "image_size": 16, "sim": "mujoco", "max_steps": 7, "keep_failures": True}
+    record_task("touch", Tokens(width), out=tmp_path / "set", decoder=write_decoder(tmp_path / "it.onnx"), **settings)
+    dataset = read(tmp_path / "set")
+    assert np.array_equal(column(dataset, "action", 1), TOKENS[:7, :width])
+    assert (dataset.features["action"]["names"][width - 1 :], dataset.meta.robot_type) == ([last], "unitree_g1")
+    with pytest.raises(pe.InputError, match="has no poses"):
+        pe.load_motions(tmp_path / "set")
+
+
 @pytest.mark.parametrize("steps_per_look", [1, 16])
 def test_a_trackers_dataset_has_its_observations_actions_and_poses(tmp_path, monkeypatch, steps_per_look):
     monkeypatch.setitem(STEPS_PER_LOOK, "cpu", steps_per_look)  # A GPU's, where an env changes jobs between looks.
@@ -161,6 +178,12 @@ def test_a_recording_replaces_nothing_and_leaves_no_half(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         record_tracker(mlp_policy(), mixed_clips(2), out=tmp_path / "set", sim="mujoco")
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_recording_does_not_take_the_place_of_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(pe.InputError, match="a new folder inside it"):
+        record_task("touch", out=".", episodes=1, image_size=16, sim="mujoco")
 
 
 def test_the_loops_benchmark_runs(tmp_path, monkeypatch, capsys):

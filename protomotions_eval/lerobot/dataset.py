@@ -13,7 +13,11 @@ from protomotions_eval.lerobot.extra import ACTION, importing_lerobot
 from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result
 from protomotions_eval.results.result import Result
 
+G1 = "unitree_g1"
+"""The robot's type, as LeRobot calls it."""
+
 _SUCCESS = "next.success"
+_MIN_VIDEO_SIDE = 32  # Below it, LeRobot's AV1 encoder kills the process.
 
 Feature = dict[str, Any]
 
@@ -40,6 +44,8 @@ def numbers(names: Sequence[str]) -> Feature:
 
 
 def pictures(size: tuple[int, int], video: bool) -> Feature:
+    if video and min(size) < _MIN_VIDEO_SIDE:
+        raise InputError(f"video needs {_MIN_VIDEO_SIDE} pixels a side; raise --image-size, or drop --video")
     return {"dtype": "video" if video else "image", "shape": (*size, 3), "names": ["height", "width", "channels"]}
 
 
@@ -88,6 +94,8 @@ def drafting(out: str | Path) -> Iterator[Draft]:
     out = Path(out).expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out}: it exists, and a dataset replaces nothing; choose a new folder")
+    if out == Path.cwd() or out.is_mount():
+        raise InputError(f"{out}: the dataset would have to take this folder's place; choose a new folder inside it")
     with importing_lerobot():
         import lerobot.datasets  # noqa: F401
     prepare_folder(out.parent)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from protomotions_eval.config import read_yaml
-from protomotions_eval.lerobot.dataset import Recorded, Take, drafting, numbers, pictures
+from protomotions_eval.lerobot.dataset import G1, Recorded, Take, drafting, numbers, pictures
 from protomotions_eval.lerobot.extra import ACTION, IMAGE, STATE
 from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.remote.arena import ROBOT_TYPE
@@ -61,8 +61,9 @@ def record_task(
                         bare.task.instruction, bare.success, actions, {IMAGE: whole.images(), STATE: whole.states}
                     )
 
-        action_names = protocol.action_names(robot)
+        action_names, robot_type = protocol.action_names(robot), ROBOT_TYPE
         if pilot.latent:
+            robot_type = G1  # HumanoidArena's name stands for its layout of actions too.
             hands = action_names[-len(protocol.HANDS) :]
             action_names = [*(f"action.latent64.{i}" for i in range(protocol.LATENT_SIZE)), *hands][: pilot.width]
         features = {
@@ -70,4 +71,4 @@ def record_task(
             STATE: numbers(protocol.state_names(robot)),
             ACTION: numbers(action_names),
         }
-        return draft.publish(takes(), features, int(protocol.FPS), ROBOT_TYPE, result)
+        return draft.publish(takes(), features, int(protocol.FPS), robot_type, result)

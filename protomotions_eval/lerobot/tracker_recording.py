@@ -16,7 +16,7 @@ from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.jobs import NO_JOB
 from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.rollout import STEPS_PER_LOOK, Rollout
-from protomotions_eval.lerobot.dataset import Draft, Recorded, Take, drafting, numbers
+from protomotions_eval.lerobot.dataset import G1, Draft, Recorded, Take, drafting, numbers
 from protomotions_eval.lerobot.extra import ACTION, STATE
 from protomotions_eval.motions import Paths
 from protomotions_eval.policies.contract import JointMap
@@ -66,7 +66,7 @@ def record_tracker(
             ACTION: numbers([f"action.{joint}" for joint in joints]),
             _POSE: numbers([*_ROOT_NAMES, *env.robot.joint_names]),
         }
-        robot_type = "unitree_g1" if options.robot is None else options.robot.stem
+        robot_type = G1 if options.robot is None else options.robot.stem
         return draft.publish(takes(), features, int(fps), robot_type, result)
 
 
