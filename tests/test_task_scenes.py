@@ -118,6 +118,7 @@ def test_a_mode_can_come_from_a_file_but_cannot_take_a_built_in_name(tmp_path):
     assert result.summary()["mode"] == "dusk"
     assert result.provenance["evaluator"]["mode"]["lighting"] == ["dim"]
     assert result.episodes.conditions["payload"].min() > 1
+    assert TaskMode(name="dusk", lighting="dim").lighting == ("dim",)
     with pytest.raises(pe.InputError, match="a name of its own"):
         score_task("touch", "expert", mode={"name": "vision", "lighting": ["dim"]})
 

@@ -311,6 +311,8 @@ def test_the_command_writes_results_pictures_videos_and_a_report(tmp_path, capsy
     [
         ("tuch --policy expert", "choose from navigate, touch"),
         ("touch --policy nowhere", "no such folder"),
+        ("touch --policy expert --tracker http://127.0.0.1:8443", "give its file, not a URL"),
+        ("touch --policy expert --max-steps 0", "max_steps"),
         ("touch --policy expert expert", "one policy, or several URLs"),
         ("touch --policy expert --mode nominal", "choose from base_test, execution, vision, semantic"),
         ("touch --policy expert --episodes 0", "episodes"),
@@ -328,3 +330,9 @@ def test_bad_input_is_named(tmp_path, capsys, arguments, message):
     assert main(["task", *arguments.split(), "--out", str(tmp_path / "out")]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_tracker_in_the_camera_policys_place_is_named():
+    for tracker, message in ((SHIPPED_TRACKER, "as --tracker"), (pe.load_policy(SHIPPED_TRACKER), "no camera policy")):
+        with pytest.raises(pe.InputError, match=message):
+            score_task("touch", tracker, episodes=1, sim="mujoco")

@@ -10,11 +10,7 @@ from protomotions_eval.cli.settings import overrides
 _FLAGS: dict[str, dict[str, Any]] = {
     "mode": {"metavar": "NAME|FILE", "help": "base_test (default), execution, vision, semantic, or a YAML file"},
     "episodes": {"type": int, "metavar": "N", "help": "episodes to play (default: 60)"},
-    "seed": {
-        "type": int,
-        "metavar": "N",
-        "help": "seed of the episodes (default: 0, or 1000000 to record)",
-    },
+    "seed": {"type": int, "metavar": "N", "help": "seed of the episodes (default: 0, or 1000000 to record)"},
     "tracker": {"metavar": "FILE", "help": "the tracker that follows the policy's actions (default: the shipped one)"},
     "decoder": {"metavar": "FILE", "help": "an ONNX decoder in SONIC's layout, for latent64 actions"},
     "contract": {"metavar": "FILE|NAME", "help": "the tracker's or decoder's contract, if its file does not say"},
@@ -29,6 +25,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "sim": {"choices": ["mujoco", "warp"], "help": "simulator (default: warp on a GPU, mujoco on a CPU)"},
     "device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
     "num_envs": {"type": int, "metavar": "N", "help": "envs to run at once (default: 1024 on a GPU, 256 a CPU thread)"},
+    "max_steps": {"type": int, "metavar": "N", "help": "cap on each episode's steps (default: the task's time)"},
 }
 
 

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from protomotions_eval.evaluator.config import CommaSeparated
 from protomotions_eval.evaluator.metrics import METRICS
+from protomotions_eval.policies.loading import is_url
 from protomotions_eval.sim import SimConfig
 from protomotions_eval.tasks.chunk_queue import Lookahead
 from protomotions_eval.tasks.modes import BASE_TEST, TaskMode, TaskTrial
@@ -21,6 +22,13 @@ def _as_height_and_width(value: Any) -> Any:
     return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
 
 
+def _not_a_url(value: Any) -> Any:
+    if is_url(value):
+        raise ValueError("a task runs it in process; give its file, not a URL")
+    return value
+
+
+_File = Annotated[Path, BeforeValidator(_not_a_url)]
 _Side = Annotated[int, Field(ge=8, le=2048)]
 
 
@@ -32,9 +40,9 @@ class TaskConfig(SimConfig):
     mode: TaskMode = BASE_TEST
     episodes: int = Field(60, gt=0, le=MAX_EPISODES)
     seed: int = Field(0, ge=0, lt=2**31)
-    tracker: Path | None = None
+    tracker: _File | None = None
     """The tracker that follows `semantic_v3` actions. None: the shipped one."""
-    decoder: Path | None = None
+    decoder: _File | None = None
     """An ONNX decoder in SONIC's layout. It takes the tracker's place, for `latent64` actions."""
     contract: Path | None = None
     """The tracker's or the decoder's, as for `score`."""

@@ -9,10 +9,12 @@ import torch
 
 from motion_lib.errors import InputError
 from protomotions_eval.policies.chunks import ChunkPolicy
+from protomotions_eval.policies.loading import is_url
 from protomotions_eval.tasks.task import Task
 
 ENTRY_POINTS = "protomotions_eval.tasks"
 _BUILT_IN = {"touch": "protomotions_eval.tasks.touch:TOUCH", "navigate": "protomotions_eval.tasks.navigate:NAVIGATE"}
+_SOURCES = "a LeRobot checkpoint's folder, an http:// URL, or `expert`"
 
 PolicySource = str | Path | Sequence[str]
 
@@ -36,8 +38,10 @@ def load_chunk_policy(
     image_size: tuple[int, int] | None = None,
 ) -> ChunkPolicy:
     """Opens `expert`, a LeRobot checkpoint's folder, or the URLs of servers that host one policy."""
-    sources = [str(source)] if isinstance(source, str | Path) else list(source)
-    if sources and all(name.lower().startswith(("http://", "https://")) for name in sources):
+    if not isinstance(source, str | Path | Sequence):
+        raise InputError(f"a {type(source).__name__} is no camera policy; give an instance of ChunkPolicy, {_SOURCES}")
+    sources = [str(name) for name in ([source] if isinstance(source, str | Path) else source)]
+    if sources and all(map(is_url, sources)):
         from protomotions_eval.remote.client import connect
 
         return connect(sources, stateless=stateless, image_size=image_size)
@@ -47,8 +51,11 @@ def load_chunk_policy(
         if task.expert is None:
             raise InputError(f"task {task.name} has no scripted expert; give a LeRobot checkpoint's folder or a URL")
         return task.expert(task)
-    if not (folder := Path(sources[0]).expanduser()).is_dir():
-        raise InputError(f"{folder}: no such folder; give a LeRobot checkpoint's folder, an http:// URL, or `expert`")
+    folder = Path(sources[0]).expanduser()
+    if folder.is_file():
+        raise InputError(f"{folder}: it is a file; give {_SOURCES}, and a tracker as --tracker")
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder; give {_SOURCES}")
     from protomotions_eval.lerobot.policy import load_lerobot
 
     return load_lerobot(folder, device)

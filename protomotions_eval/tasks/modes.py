@@ -1,11 +1,11 @@
 """The four test modes of a task, after HumanoidArena's."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from protomotions_eval.env.variations import Mode
-from protomotions_eval.evaluator.config import Trial
+from protomotions_eval.evaluator.config import CommaSeparated, Trial
 
 Lighting = Literal["nominal", "dim", "bright", "tinted", "side"]
 
@@ -24,7 +24,7 @@ class TaskMode(Mode):
 
     spread: float = Field(1.0, ge=0, le=10)
     """A factor on the width of every placement range, about its middle."""
-    lighting: tuple[Lighting, ...] = Field(("nominal",), min_length=1)
+    lighting: Annotated[tuple[Lighting, ...], CommaSeparated] = Field(("nominal",), min_length=1)
     """Episodes take these in turn."""
     restyle: bool = False
     """Whether props and the floor take their other shapes and materials."""
