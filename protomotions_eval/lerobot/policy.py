@@ -19,8 +19,7 @@ from protomotions_eval.lerobot.checkpoint import Checkpoint, digest_of, find_che
 from protomotions_eval.lerobot.extra import ACTION, STATE, importing_lerobot, offline
 from protomotions_eval.lerobot.framing import Framing
 from protomotions_eval.policies.blocks import fixed_blocks
-from protomotions_eval.policies.chunks import STATE_SIZE, ChunkPolicy, Sight
-from protomotions_eval.remote.arena import ACTION_WIDTHS
+from protomotions_eval.policies.chunks import STATE_SIZE, ChunkPolicy, Sight, check_action_width
 from protomotions_eval.runtime.kernels import open_device
 from protomotions_eval.runtime.rowwise import fixed_arithmetic
 
@@ -164,8 +163,7 @@ def _camera(config: Any) -> tuple[str, int, int]:
     if len(cameras) != 1 or inputs.keys() != {*cameras, STATE} or inputs[STATE] != (STATE_SIZE,):
         takes = ", ".join(f"{key} {list(shape)}" for key, shape in inputs.items())
         raise InputError(f"it takes {takes}; a task gives one image and {STATE} [{STATE_SIZE}]")
-    if (width := config.action_feature.shape[0]) not in ACTION_WIDTHS:
-        raise InputError(f"its action has {width} numbers; a task takes 40 (semantic_v3), or 64 or 66 (latent64)")
+    check_action_width(config.action_feature.shape[0])
     return cameras[0], *inputs[cameras[0]][1:]
 
 

@@ -6,10 +6,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from motion_lib.errors import InputError
+
 if TYPE_CHECKING:
     from protomotions_eval.tasks.task import World
 
 STATE_SIZE = 64
+
+
+def check_action_width(width: int) -> None:
+    """For a policy that is written for HumanoidArena's G1."""
+    if width not in (40, 64, 66):
+        raise InputError(f"its action has {width} numbers; a task takes 40 (semantic_v3), or 64 or 66 (latent64)")
 
 
 class Sight(NamedTuple):

@@ -14,7 +14,6 @@ from protomotions_eval.config import explain
 RESET, INFER = "/reset", "/infer"
 ROBOT_TYPE = "unitree_g1_refpose_v3_1"
 IMAGE_SIZE = 480, 640
-ACTION_WIDTHS = 40, 64, 66
 
 _Numbers = Annotated[list[float], Field(min_length=1, fail_fast=True)]
 _ACTION_KEYS = ("action_chunk", "latent64_chunk", "encoder_latent_chunk", "action", "latent64", "encoder_latent")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from motion_lib.errors import InputError
-from protomotions_eval.policies.chunks import ChunkPolicy, Sight
+from protomotions_eval.policies.chunks import ChunkPolicy, Sight, check_action_width
 from protomotions_eval.remote import arena, batched
 from protomotions_eval.remote.batched import CameraDescription
 from protomotions_eval.remote.link import Link, RemoteError, joined
@@ -62,7 +62,8 @@ class _BatchedServer(ChunkPolicy):
             {"instruction": batched.text_tensor(sight.instruction)},
         )["chunk"]
         with self._link.reading(batched.PREDICT):
-            return _checked(chunk)
+            check_action_width(chunk.shape[2])
+        return chunk
 
 
 class _ArenaServer(ChunkPolicy):
@@ -82,7 +83,8 @@ class _ArenaServer(ChunkPolicy):
             request = arena.InferRequest(observation=seen, return_chunk=True, task=sight.instruction)
             reply = self._link.post_json(arena.INFER, request.model_dump_json())
             with self._link.reading(arena.INFER):
-                chunks.append(_checked(arena.parse(arena.InferReply, reply).chunk()[None]))
+                chunks.append(arena.parse(arena.InferReply, reply).chunk()[None])
+                check_action_width(chunks[-1].shape[2])
         with self._link.reading(arena.INFER):
             return joined(chunks)
 
@@ -133,9 +135,3 @@ class _SeveralServers(ChunkPolicy):
 
 def _longs(values: Sequence[int]) -> torch.Tensor:
     return torch.tensor(list(values), dtype=torch.int64)
-
-
-def _checked(chunk: torch.Tensor) -> torch.Tensor:
-    if chunk.shape[2] not in arena.ACTION_WIDTHS:
-        raise InputError(f"an action has {chunk.shape[2]} numbers; expected 40 (semantic_v3), or 64 or 66 (latent64)")
-    return chunk

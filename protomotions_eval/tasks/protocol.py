@@ -55,9 +55,7 @@ def encode_states(robot: Skeleton, qpos: np.ndarray, qvel: np.ndarray, start_hea
     return np.concatenate(parts, axis=-1, dtype=np.float32)
 
 
-def encode_actions(
-    robot: Skeleton, qpos: np.ndarray, previous: np.ndarray | None = None, start_heading: float = 0.0
-) -> np.ndarray:
+def encode_actions(robot: Skeleton, qpos: np.ndarray, previous: np.ndarray | None = None) -> np.ndarray:
     """float32 [..., frames, 11 + joints]: the actions that stand for reference frames [..., frames, nq], hands open.
 
     Args:
@@ -68,7 +66,7 @@ def encode_actions(
     parts = (
         (matrices * moves[..., None]).sum(axis=-2)[..., :2],  # In the frame of the root that has moved.
         qpos[..., 2:3],
-        _rot6d(matrices, start_heading),
+        _rot6d(matrices),
         qpos[..., ROOT_QPOS + _isaac_order(robot)],
         np.zeros((*qpos.shape[:-1], len(HANDS))),
     )
@@ -98,12 +96,11 @@ def _isaac_order(robot: Skeleton) -> np.ndarray:
 
 
 def _matrices(qpos: np.ndarray) -> np.ndarray:
-    return (
-        root_rotation(qpos.reshape(-1, qpos.shape[-1]).astype(np.float64)).as_matrix().reshape(*qpos.shape[:-1], 3, 3)
-    )
+    poses = qpos.reshape(-1, qpos.shape[-1]).astype(np.float64)
+    return root_rotation(poses).as_matrix().reshape(*qpos.shape[:-1], 3, 3)
 
 
-def _rot6d(matrices: np.ndarray, start_heading: float) -> np.ndarray:
+def _rot6d(matrices: np.ndarray, start_heading: float = 0.0) -> np.ndarray:
     """The first two columns, row by row."""
     x, y, z = (matrices[..., row, :2] for row in range(3))
     cosine, sine = np.cos(start_heading), np.sin(start_heading)
