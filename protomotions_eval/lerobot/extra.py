@@ -14,7 +14,7 @@ def importing_lerobot() -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        fix = "run pip install 'protomotions-eval[lerobot]' on Python 3.12 or later"
+        fix = "run pip install -e '.[lerobot]' in the checkout, on Python 3.12 or later"
         if (error.name or "").startswith("transformers"):  # Isaac Lab pins a release that LeRobot cannot import.
             fix = "run pip install 'lerobot[transformers-dep]', or use `serve` from an environment of its own"
         raise InputError(f"LeRobot cannot be imported ({' '.join(str(error).split())}); {fix}") from None

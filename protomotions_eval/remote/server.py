@@ -31,7 +31,7 @@ try:
     from starlette.exceptions import HTTPException
     from starlette.requests import ClientDisconnect
 except ImportError as error:
-    raise InputError(f"serving needs {error.name}; run pip install 'protomotions-eval[serve]'") from None
+    raise InputError(f"serving needs {error.name}; run pip install -e '.[serve]' in the checkout") from None
 
 _MIN_TOKEN_LENGTH = 16
 _MAX_SESSION_LENGTH = 64
