@@ -107,6 +107,19 @@ def test_a_runs_params_give_history_scales_clips_and_rate(tmp_path):
     assert (export.control_fps, export.action_clip, export.observations[-1].clip) == (25, 2, (-2, 2))
 
 
+def test_isaac_labs_order_of_joints_is_its_back_ends_unless_the_robot_states_one(tmp_path):
+    def order(physics, stated=None):
+        env = edited(writers.isaac_env(), "sim/physics", physics and {"class_type": f"isaaclab_{physics}.physics:M"})
+        save_yaml(tmp_path / "env.yaml", edited(env, "scene/robot/joint_ordering", stated))
+        return pe.load_contract(tmp_path).joint_names
+
+    assert [order(None), order("physx"), order("newton", "physx")] == ["isaac"] * 3
+    assert [order("newton"), order("physx", "mjwarp")] == ["mujoco"] * 2
+    assert order("newton", backwards := tuple(NAMES[::-1].tolist())) == backwards
+    with pytest.raises(pe.InputError, match="joint_ordering robot_schema"):
+        order("newton", "robot_schema")
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [

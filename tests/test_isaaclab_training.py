@@ -65,7 +65,7 @@ def test_neither_the_hook_nor_scoring_in_the_envs_scene_changes_training(assets,
     assert [it.episodes.columns()["joint_error"] for it in borrowed] == [pytest.approx(expected, rel=0.01)] * 2
 
 
-@pytest.mark.parametrize("joint_ordering", ["physx"])
+@pytest.mark.parametrize("joint_ordering", [None, "physx"])
 def test_watch_gives_the_hooks_score_in_the_envs_order_of_joints(assets, tmp_path, joint_ordering):  # noqa: F811
     hooks = []
     train(assets, tmp_path / "run", lambda runner: hooks.append(pe.hook_rsl_rl(runner)), joint_ordering)
@@ -73,3 +73,32 @@ def test_watch_gives_the_hooks_score_in_the_envs_order_of_joints(assets, tmp_pat
     assert hooks[0].evaluator.env.contract.joint_names == tuple(order)
     last = pe.watch(tmp_path / "run", once=True, interval=0).scored[-1]
     assert last.local_pos_error == pytest.approx(hooks[0].result.summary()["metrics"]["local_pos_error"]["mean"])
+
+
+@pytest.mark.parametrize("history_order", ["term", "time"])
+def test_a_history_is_laid_out_as_isaac_lab_lays_it_out(assets, tmp_path, history_order):  # noqa: F811
+    from isaaclab.envs import ManagerBasedRLEnv
+    from isaaclab.sim import SimulationContext
+    from isaaclab.utils.io import dump_yaml
+
+    from tests.isaaclab_task import task
+
+    config, actions = task(assets, ""), 100 + torch.arange(3 * 29.0).reshape(3, 1, 29).repeat(1, 2, 1)
+    config.actions.joint_pos.scale = 1e-4
+    config.observations["policy"].history_length, config.observations["policy"].history_order = 3, history_order
+    dump_yaml(str(tmp_path / "params/env.yaml"), config)
+    ours = pe.TrackingEnv(
+        pe.MotionLib([CLIP], 50.0), pe.load_contract(tmp_path), pe.SimConfig(sim="mujoco", num_envs=2)
+    )
+    SimulationContext.clear_instance()
+    with closing(ManagerBasedRLEnv(config)) as env:
+        env.reset()
+        for action in actions:
+            theirs = env.step(action)[0]["policy"]
+            ours.step(action)
+    # The actions are the only numbers this large, and no two are alike.
+    assert (theirs >= 100).sum() == actions.numel()
+    assert torch.equal(ours.observation * (ours.observation >= 100), theirs * (theirs >= 100))
+
+    save_yaml(tmp_path / "params/agent.yaml", {"clip_actions": 2.0})
+    assert pe.load_contract(tmp_path).terms[-1].clip == (-2, 2)

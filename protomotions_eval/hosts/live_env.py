@@ -13,9 +13,9 @@ from protomotions_eval.policies.run_params import Settings, contract_from_live_e
 def contract_of_runner(runner: Any) -> Contract:
     """The live env goes before the run's files: every rank has it, and it knows the order of its joints."""
     if (settings := _live_settings(runner.env)) is not None:
+        groups, joints = runner.alg.get_policy().obs_groups, runner.env.unwrapped.scene["robot"].joint_names
         with blamed_on("the runner's env"):
-            contract = contract_from_live_env(settings, runner.alg.get_policy().obs_groups, runner.env.clip_actions)
-        return contract.with_changes(joint_names=runner.env.unwrapped.scene["robot"].joint_names)
+            return contract_from_live_env(settings, groups, joints, runner.env.clip_actions)
     if runner.logger.log_dir is not None and (stored := contract_of_run(Path(runner.logger.log_dir))) is not None:
         return stored
     raise InputError(

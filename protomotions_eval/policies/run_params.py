@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from motion_lib.errors import InputError, blamed_on
-from protomotions_eval.policies.contract import Contract
+from protomotions_eval.policies.contract import Contract, Term
 from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if, refuse_others
 
 Settings = dict[str, Any]
@@ -28,6 +28,8 @@ _TERMS = {
     "last_action": "actions",
 }
 _MJLAB_TERMS = _TERMS | {"base_lin_vel": "root_lin_vel"}
+# Isaac Lab's names for an order of joints. PhysX goes breadth first and Newton depth first.
+_JOINT_ORDERS = {"physx": "isaac", "mjwarp": "mujoco"}
 # Noise, and a delay whose least value is zero, only randomise training.
 _RANDOMISATION = {
     "noise",
@@ -47,14 +49,15 @@ def contract_from_params(env_file: Path) -> Contract:
     groups = _agent(env_file.parent).get("obs_groups") or {}
     with blamed_on(env_file), known_layout(_ENV_LAYOUT):
         names = groups.get("student") or groups.get("actor") or groups.get("policy")
-        contract = _contract(read_settings(env_file), names)
+        env = read_settings(env_file)
+        contract = _contract(env, names, _joint_order(env))
     return with_run_settings(contract, env_file.parent)
 
 
-def contract_from_live_env(env: Settings, groups: list[str], clip_actions: float | None) -> Contract:
+def contract_from_live_env(env: Settings, groups: list[str], joints: list[str], clip_actions: float | None) -> Contract:
     """`env` is what the trainer would write to `env.yaml`, and `groups` are those that the actor observes."""
     with known_layout(_ENV_LAYOUT):
-        return _with_action_clip(_with_rate(_contract(env, groups), env), clip_actions)
+        return _with_action_clip(_with_rate(_contract(env, groups, joints), env), clip_actions)
 
 
 def with_run_settings(contract: Contract, params: Path) -> Contract:
@@ -104,20 +107,32 @@ def observation_term(function: str, settings: Settings, terms: dict[str, str] = 
     }
 
 
-def _contract(env: Settings, groups: list[str] | None) -> Contract:
+def _contract(env: Settings, groups: list[str] | None, joints: str | list[str]) -> Contract:
     is_mjlab = "entities" in env["scene"]
     robot, actuators = _robot(env)
     refuse_if(len(actions := [term for term in env["actions"].values() if term]) != 1, "a second action term")
     groups = groups or ["actor" if "actor" in env["observations"] else "policy"]
     settings = {
         "observations": [term for name in groups for term in _group(env["observations"][name], is_mjlab)],
-        "joint_names": "mujoco" if is_mjlab else "isaac",
+        "joint_names": joints,
         "default_joint_pos": robot["init_state"]["joint_pos"],
         "action_scale": _action_scale(actions[0]),
         "anchor": env["commands"]["motion"]["anchor_body_name"],
         **_gains(actuators),
     }
     return Contract.load(overrides=settings)
+
+
+def _joint_order(env: Settings) -> str | list[str]:
+    """From release 3.0 on, Isaac Lab's is that of its back end, unless the robot states one."""
+    if "entities" in env["scene"]:
+        return "mujoco"
+    on_newton = "isaaclab_newton" in ((env["sim"].get("physics") or {}).get("class_type") or "")
+    order = env["scene"]["robot"].get("joint_ordering") or ("mjwarp" if on_newton else "physx")
+    if isinstance(order, list):
+        return order
+    refuse_if(str(order) not in _JOINT_ORDERS, f"the joint_ordering {order!s:.40}")
+    return _JOINT_ORDERS[order]
 
 
 def _with_rate(contract: Contract, env: Settings) -> Contract:
@@ -130,14 +145,15 @@ def _with_action_clip(contract: Contract, bound: float | None) -> Contract:
     if not bound:
         return contract
     contract = contract.with_changes(action_clip=bound)
-    # The runner clips before the env sees the action, so the observed action is clipped too.
-    terms = [
-        term.model_copy(update={"clip": tuple(min(max(end, -bound), bound) for end in term.clip or (-bound, bound))})
-        if term.name == "actions"
-        else term
-        for term in contract.observations
-    ]
-    return contract.with_changes(observations=terms)
+    return contract.with_changes(observations=[_clipping_actions(term, bound) for term in contract.observations])
+
+
+def _clipping_actions(term: Term, bound: float) -> Term:
+    """The runner clips before the env sees the action, so the observed action is clipped too."""
+    if term.terms:
+        return term.model_copy(update={"terms": tuple(_clipping_actions(member, bound) for member in term.terms)})
+    clip = tuple(min(max(end, -bound), bound) for end in term.clip or (-bound, bound))
+    return term.model_copy(update={"clip": clip}) if term.name == "actions" else term
 
 
 def _agent(params: Path) -> Settings:
@@ -177,6 +193,8 @@ def _group(group: Settings, is_mjlab: bool) -> list[Settings]:
         found.append(observation_term(function, term | history, _MJLAB_TERMS if is_mjlab else _TERMS))
         flattened = (group if history else term).get("flatten_history_dim", True)
         refuse_if(found[-1]["history"] > 1 and not flattened, "a history that is not flattened")
+    if group.get("history_order") == "time" and (steps := group.get("history_length")):
+        return [{"name": "history", "history": steps, "terms": [term | {"history": 1} for term in found]}]
     return found
 
 
