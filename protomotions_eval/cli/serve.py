@@ -3,6 +3,8 @@
 import argparse
 from contextlib import suppress
 
+from protomotions_eval.cli.settings import given
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("policy", metavar="POLICY", help="a tracker's file, or the folder of a LeRobot checkpoint")
@@ -19,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.remote.server import PolicyServer, ServeConfig
 
-    given = {key: value for key in ServeConfig.model_fields if (value := getattr(arguments, key)) is not None}
-    server = PolicyServer(arguments.policy, **given)
+    server = PolicyServer(arguments.policy, **given(arguments, ServeConfig.model_fields))
     print(f"Serving {arguments.policy} at {server.url}", flush=True)
     with suppress(KeyboardInterrupt):
         server.run()

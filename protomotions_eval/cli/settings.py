@@ -51,13 +51,17 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser, _FLAGS)
+    add_flags(parser, _FLAGS)
+    add_config_flags(parser)
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="YAML settings; flags override them")
     _add_set_flag(parser)
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser, {key: _FLAGS[key] for key in ("motions", *_CLIP_FLAGS, "sim", "device", "num_envs", "seed")})
+    add_flags(parser, {key: _FLAGS[key] for key in ("motions", *_CLIP_FLAGS, "sim", "device", "num_envs", "seed")})
     _add_set_flag(parser)
 
 
@@ -76,13 +80,13 @@ def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
         if not equals or key in ("policy", "out", "config", "progress", "videos", "meshes"):
             raise InputError(f"--set {assignment}: expected KEY=VALUE with a config key")
         settings[key] = parse_yaml(value, f"--set {key}")
-    return settings | _given(arguments, _FLAGS)
+    return settings | given(arguments, _FLAGS)
 
 
 def add_clip_arguments(parser: argparse.ArgumentParser) -> None:
     """For commands that read clips without a policy."""
     parser.add_argument("paths", nargs="+", metavar="PATH", help=_PATHS_HELP)
-    _add_flags(parser, _CLIP_FLAGS | _ROBOT_FLAG)
+    add_flags(parser, _CLIP_FLAGS | _ROBOT_FLAG)
     parser.add_argument("--control-fps", type=float, default=50.0, metavar="N", help="the policy's rate (default: 50)")
 
 
@@ -91,13 +95,13 @@ def clip_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     from protomotions_eval.robot.robot import Robot
 
     robot = {} if arguments.robot is None else {"robot": Robot(arguments.robot)}
-    return _given(arguments, [*_CLIP_FLAGS, "control_fps"]) | robot
+    return given(arguments, [*_CLIP_FLAGS, "control_fps"]) | robot
 
 
-def _add_flags(parser: argparse.ArgumentParser, flags: dict[str, dict[str, Any]]) -> None:
+def add_flags(parser: argparse.ArgumentParser, flags: dict[str, dict[str, Any]]) -> None:
     for key, options in flags.items():
         parser.add_argument("--" + key.replace("_", "-"), **options)
 
 
-def _given(arguments: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
     return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli.settings import overrides
+from protomotions_eval.cli.settings import add_config_flags, add_flags, given, overrides
 
 # A flag sets the config key of its own name.
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -44,15 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_task_flags(parser: argparse.ArgumentParser) -> None:
-    for key, options in _FLAGS.items():
-        parser.add_argument("--" + key.replace("_", "-"), **options)
-    parser.add_argument("--config", metavar="FILE", help="YAML settings; flags override them")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any config key")
+    add_flags(parser, _FLAGS)
+    add_config_flags(parser)
 
 
 def task_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `score_task`."""
-    settings = overrides(arguments) | {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    settings = overrides(arguments) | given(arguments, _FLAGS)
     if reserved := settings.keys() & {"task", "on_episode"}:
         raise InputError(f"--set {min(reserved)}: expected KEY=VALUE with a config key")
     return settings
