@@ -8,6 +8,7 @@ import torch
 
 import protomotions_eval as pe
 from protomotions_eval.evaluator.jobs import NO_JOB
+from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from tests.helpers import CONTRACT, STANDING, make_evaluator, mixed_clips, mlp_policy, recurrent_policy, rows, swaying
 
 CLIPS = mixed_clips()
@@ -244,3 +245,21 @@ def test_results_need_an_evaluation():
     for env_ids in ([], [0, 0], [2], [-1]):
         with pytest.raises(pe.InputError, match="distinct envs"):
             evaluator.evaluate_episode(env_ids, None)
+
+
+def test_the_callers_inference_mode_changes_nothing():
+    def scorer_and_policy():
+        config = pe.ScoreConfig(sim="mujoco", threads=2, repeats=40)  # Enough rows for a second thread.
+        return pe.Scorer(pe.MotionLib([swaying(0, 3), swaying(1, 5)], 50.0), config), pe.load_policy(SHIPPED_TRACKER)
+
+    def task():
+        return rows(pe.score_task("touch", "expert", episodes=1, max_steps=3, sim="mujoco"))
+
+    expected = rows(pe.Scorer.score(*scorer_and_policy()))
+    with torch.inference_mode():
+        scorer, policy = scorer_and_policy()
+        assert rows(scorer.score(policy)) == expected
+        inside = task()
+        assert torch.is_inference_mode_enabled()
+    assert rows(scorer.score(policy)) == expected
+    assert task() == inside

@@ -189,7 +189,7 @@ def test_an_overflow_is_an_error_and_not_a_score(isaaclab):
 def test_a_missing_package_names_its_extra(monkeypatch):
     for missing, physics in {"isaaclab": "newton", "isaacsim": "physx"}.items():
         monkeypatch.setattr("protomotions_eval.sim.isaaclab.find_spec", lambda name, it=missing: name != it or None)
-        with pytest.raises(pe.InputError, match=rf"pip install 'protomotions-eval\[{missing}\]'"):
+        with pytest.raises(pe.InputError, match=rf"pip install -e '\.\[{missing}\]'"):
             make_simulator(pe.g1().model, 4, pe.SimConfig(sim="isaaclab", isaac_physics=physics))
 
 

@@ -23,7 +23,7 @@ from protomotions_eval.env.variations import Mode, Ranges, Variations
 from protomotions_eval.policies.contract import Contract, JointMap
 from protomotions_eval.robot.robot import Robot, g1
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
-from protomotions_eval.runtime.state import Rows, State, Stateful, nested
+from protomotions_eval.runtime.state import Rows, State, Stateful, makes_state, nested
 from protomotions_eval.sim import MAX_ENVS, SimConfig, make_simulator
 from protomotions_eval.sim.simulator import NON_FINITE, Room, Simulator, Variability
 
@@ -47,6 +47,7 @@ class TrackingEnv(Stateful):
         varied: int32 [envs], each env's index in `ranges`. Change an env's entry only just before its reset.
     """
 
+    @makes_state
     def __init__(
         self,
         motion_lib: MotionLib,

@@ -24,6 +24,7 @@ from protomotions_eval.evaluator.scheduler import Progress, Scheduler
 from protomotions_eval.results.result import Effort, Result
 from protomotions_eval.runtime.graph import shared_stream
 from protomotions_eval.runtime.rowwise import fixed_arithmetic
+from protomotions_eval.runtime.state import makes_state
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -38,6 +39,7 @@ class MimicEvaluator(BaseEvaluator):
         reweighter: The state behind the sampling weights, for checkpoints. None if reweighting is off.
     """
 
+    @makes_state
     def __init__(
         self, agent: Agent, fabric: "Fabric | None", config: EvaluatorConfig, trials: Sequence[Trial] = ()
     ) -> None:
@@ -86,7 +88,8 @@ class MimicEvaluator(BaseEvaluator):
         for part in (self.env, self.agent.policy_context):
             undo.callback(part.restore_state, part.save_state())
         for buffer in policy.buffers():
-            undo.callback(buffer.data.copy_, buffer.detach().clone())
+            # Inference mode may write to any tensor, whichever mode the policy was loaded in.
+            undo.callback(torch.inference_mode()(buffer.data.copy_), buffer.detach().clone())
         for module in policy.modules():
             undo.callback(setattr, module, "training", module.training)
         # We draw from none of these, but a user's metric or callback might.
@@ -98,6 +101,7 @@ class MimicEvaluator(BaseEvaluator):
     def run_evaluation(self) -> None:
         self.evaluate_episode(self._env_ids, self.config.max_steps)
 
+    @makes_state
     def evaluate_episode(self, env_ids: torch.Tensor, max_steps: int | None) -> None:
         """Drains the job queue over `env_ids`, with the policy's own actions.
 

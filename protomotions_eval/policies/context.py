@@ -6,7 +6,7 @@ import warp as wp
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.runtime.kernels import bind
 from protomotions_eval.runtime.rowwise import RowwiseCall
-from protomotions_eval.runtime.state import State, Stateful
+from protomotions_eval.runtime.state import State, Stateful, makes_state
 
 wp.set_module_options({"enable_backward": False})
 
@@ -14,6 +14,7 @@ wp.set_module_options({"enable_backward": False})
 class PolicyContext(Stateful):
     """`values` [envs, context_size] is the context of each env. `episode_keys` is the motion manager's."""
 
+    @makes_state
     def __init__(self, policy: Policy, episode_keys: torch.Tensor) -> None:
         envs, device = len(episode_keys), episode_keys.device
         self.values = torch.zeros(envs, policy.context_size, device=device)

@@ -7,6 +7,10 @@ import torch
 State = dict[str, torch.Tensor]
 Rows = torch.Tensor | slice
 
+makes_state = torch.inference_mode(False)
+"""Decorates what makes lasting tensors. Those from a caller's inference mode could change only in that mode, and never
+on our own threads."""
+
 
 class Stateful(ABC):
     """Something with a row of state per env. Snapshots and moves between batches are both a save and a restore."""

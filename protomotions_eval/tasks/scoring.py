@@ -21,6 +21,7 @@ from protomotions_eval.results.files import prepare_folder
 from protomotions_eval.results.publishing import publish
 from protomotions_eval.results.result import Result, Verdicts
 from protomotions_eval.results.terminal import progress_bar
+from protomotions_eval.runtime.state import makes_state
 from protomotions_eval.sim import batch_size, choose_device
 from protomotions_eval.tasks.config import DEFAULT_IMAGE_SIZE, TaskConfig
 from protomotions_eval.tasks.decoder import load_decoder
@@ -98,6 +99,7 @@ class TaskScorer:
         task: Takes the place of the one that the config names.
     """
 
+    @makes_state
     def __init__(
         self,
         config: TaskConfig,
@@ -143,6 +145,7 @@ class TaskScorer:
         add_media = partial(self._audience.galleries[index].write, Path(folder))
         publish(result, Path(folder), add_media if self.config.media else None)
 
+    @makes_state
     def evaluator(self, policy: ChunkPolicy) -> TaskEvaluator:
         """The evaluator, set to ask this policy. It is built again for another image size or number of envs."""
         config, image_size = self.config, self._image_size(policy)

@@ -34,6 +34,6 @@ def _require(extra: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
             raise InputError(
-                f"{module} is not installed; in Python 3.12, run pip install 'protomotions-eval[{extra}]' "
+                f"{module} is not installed; in Python 3.12, run pip install -e '.[{extra}]' in the checkout "
                 "(docs/isaac-lab.md says which parts come under NVIDIA's licence)"
             )
