@@ -240,3 +240,10 @@ def test_the_command_needs_no_torch_and_prints_names_as_text(tmp_path):
     program = "import sys; from protomotions_eval.cli import main; main(); assert 'torch' not in sys.modules"
     shown = subprocess.check_output([sys.executable, "-c", program, "compare", "[red]a", "b"], cwd=tmp_path, text=True)
     assert r"against [red]a, b gained 1 (y\udcff) and lost 1 (\x1b[2Jx)" in shown
+
+
+@pytest.mark.parametrize("part", ["", "good", "good/nominal"])
+def test_a_sweep_given_for_one_result_gets_one_of_its_runs_suggested(tmp_path, part):
+    sweep = saved_sweep(tmp_path, {"good": GOOD}, modes=["nominal"], seeds=[0])
+    with pytest.raises(pe.InputError, match=r"one run of the sweep, such as .*/good/nominal/seed_0$"):
+        pe.load_result(sweep / part)

@@ -134,7 +134,9 @@ def load_result(folder: str | Path, *, metrics: bool = True) -> StoredResult:
 def load_summary(folder: str | Path) -> dict[str, Any]:
     path = Path(folder, "summary.json")
     if not path.exists():
-        raise InputError(f"{folder}: it has no summary.json; give a folder that `score` wrote")
+        runs = (file.parent for depth in range(3) for file in Path(folder).glob("*/" * depth + "seed_*/summary.json"))
+        fix = f"one run of the sweep, such as {run}" if (run := next(runs, None)) else "a folder that `score` wrote"
+        raise InputError(f"{folder}: it has no summary.json; give {fix}")
     summary = read_versioned(path, FORMAT_VERSION, _Summary)
     if summary["rule"] != next(iter(summary["rules"])):
         raise InputError(f"{path}: `rule` is not the first of `rules`; {_RESTORE}")
