@@ -156,7 +156,7 @@ def test_a_worker_and_a_driver_import_only_what_they_need():
 def test_without_ray_the_message_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "protomotions_eval.sweep.cluster", raising=False)
-    with pytest.raises(pe.InputError, match=r"pip install 'protomotions-eval\[ray\]'"):
+    with pytest.raises(pe.InputError, match=r"pip install -e '\.\[ray\]'"):
         sweep(workers=2)
 
 

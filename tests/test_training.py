@@ -225,7 +225,7 @@ def test_resuming_with_other_clips_keeps_the_weights_of_those_that_remain(tmp_pa
     ("damage", "message"),
     [
         (lambda content: content[:-9], "damaged"),
-        (lambda content: content.replace(b'format_version\\":1', b'format_version\\":7'), "version 7"),
+        (lambda content: content.replace(b'format_version\\":2', b'format_version\\":7'), "version 7"),
         (lambda content: content.replace(b'hidden\\":[16]', b'hidden\\":[99]', 1), "do not match"),
     ],
 )

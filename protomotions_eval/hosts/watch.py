@@ -25,7 +25,7 @@ from protomotions_eval.policies.run_params import env_of_run, trained_clip
 from protomotions_eval.results.files import prepare_folder
 from protomotions_eval.robot.robot import Robot
 from protomotions_eval.scoring import ScoreConfig, Scorer
-from protomotions_eval.sim import choose_device
+from protomotions_eval.sim import choose_device, choose_engine
 
 _log = logging.getLogger(__name__)
 
@@ -205,12 +205,11 @@ class _Watcher:
 
 def _settings_that_count(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
     """Those that change a score, apart from the clips."""
-    device = choose_device(options).type
     return options.model_dump(mode="json", include=EvaluatorConfig.model_fields.keys() - {"shrink"}) | {
-        "sim": options.sim or ("warp" if device == "cuda" else "mujoco"),
+        "sim": choose_engine(options),
         "isaac_physics": options.isaac_physics,
-        "device": device,
-        "robot": options.robot and [robot.description.model_dump(mode="json"), _identity(robot.model_file)],
+        "device": choose_device(options).type,
+        "robot": robot.identity | {"model": None},  # Its file may move.
         "contract": options.contract and _identity(options.contract),
     }
 

@@ -21,7 +21,7 @@ try:
     import ray
     from ray import cloudpickle
 except ImportError:
-    raise InputError("--ray and --workers need Ray; run pip install 'protomotions-eval[ray]'") from None
+    raise InputError("--ray and --workers need Ray; run pip install -e '.[ray]' in the checkout") from None
 
 _CONNECT_TIMEOUT = 10.0  # s
 
