@@ -121,7 +121,9 @@ def _as_it_is(sources: list[Source], options: ReadOptions) -> MotionLib | None:
     with blamed_on(source.path):
         library, joint_names = _open_packed(source.path, options)
     is_whole = options.selection == Selection() and source.entry == Entry()
-    return library if is_whole and _is_unchanged(source, joint_names, options) else None
+    # Saved rollouts can coincide, as those of two clips that begin alike.
+    is_distinct = len({clip.digest for clip in library.clips}) == len(library)
+    return library if is_whole and is_distinct and _is_unchanged(source, joint_names, options) else None
 
 
 def _open_packed(path: Path, options: ReadOptions) -> tuple[MotionLib, tuple[str, ...]]:

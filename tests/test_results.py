@@ -85,3 +85,10 @@ def test_rollouts_are_saved_as_a_library_of_what_the_robots_did(tmp_path, sim):
         assert np.abs(played[1 : steps + 1, 7:] - clip.qpos[1 : steps + 1, 7:]).mean() == pytest.approx(
             columns["joint_error"][2 * i], rel=1e-4
         )
+
+
+def test_rollouts_that_are_the_same_are_scored_once(tmp_path):
+    clips, file = [swaying(0, 8, name="short"), swaying(0, 12, name="long")], tmp_path / "rollouts.motionlib"
+    pe.score(mlp_policy(), clips, max_steps=4, save_rollouts=file)
+    pe.score(mlp_policy(), file, out=tmp_path)
+    assert pe.load_result(tmp_path).summary["duplicates"] == {"long": ["short"]}
