@@ -79,6 +79,13 @@ def test_training_with_evaluation_equals_training_without(tmp_path, sim, kind):
     assert trained(tmp_path, config.model_copy(update={"seed": 1})) != unbroken
 
 
+def test_evaluating_in_a_mode_leaves_training_as_it_is_without_that_mode(tmp_path, sim):
+    plain = trained(tmp_path, small(sim, **{"evaluator.reweighting": None}))
+    found = trained(tmp_path, small(sim, **{"evaluator.reweighting": None, "evaluator.mode": "execution"}), evaluate)
+    assert found.keys() - plain.keys() == {"rollout.env.sim.past_targets"}
+    assert {key: found[key] for key in plain} == plain
+
+
 @pytest.mark.parametrize(
     "piece",
     [
