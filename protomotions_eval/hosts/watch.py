@@ -2,14 +2,11 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from time import sleep
 from typing import Any, NamedTuple
-
-import filelock
 
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
@@ -22,7 +19,7 @@ from protomotions_eval.policies.contract_files import load_contract
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.policies.run_params import env_of_run, trained_clip
-from protomotions_eval.results.files import prepare_folder
+from protomotions_eval.results.locking import exclusive
 from protomotions_eval.robot.robot import Robot
 from protomotions_eval.scoring import ScoreConfig, Scorer
 from protomotions_eval.sim import choose_device, choose_engine
@@ -74,7 +71,7 @@ def watch(
     if run.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{out}: the results need a folder of their own, such as {run / 'watch'}")
 
-    with _exclusive(out):
+    with exclusive(out, "another watch is writing here; stop it, or give another --out"):
         watcher = _Watcher(run, Scoreboard(out), options, library, on_scored, on_broken)
         look = partial(find_checkpoints, run, pattern, avoid=out.resolve())
         found = look()
@@ -218,15 +215,3 @@ def _identity(source: Path) -> str:
     """A file is known by its content, so that it may move but not change. A folder or a name stands for itself."""
     file = source.expanduser()
     return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else str(source)
-
-
-@contextmanager
-def _exclusive(out: Path) -> Iterator[None]:
-    """The system lifts the lock when its process ends, however that happens."""
-    prepare_folder(out)
-    try:
-        lock = filelock.FileLock(out / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"{out}: another watch is writing here; stop it, or give another --out") from None
-    with lock:
-        yield

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from motion_lib.errors import InputError
 from protomotions_eval.results import media
 from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, SWEEP_VERSION
 from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.locking import exclusive
 from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.stored import load_summary, read_versioned
@@ -117,15 +117,9 @@ class SweepFolder:
 
 @contextmanager
 def locked(path: Path) -> Iterator[SweepFolder]:
-    """The system gives the lock back when the process ends, however it ends."""
     if (path / "summary.json").exists():
         raise InputError(f"{path}: it holds a single result, whose report would be replaced; choose another --out")
-    prepare_folder(path)
-    try:
-        lock = FileLock(path / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"{path}: another sweep is writing here; wait for it, or choose another --out") from None
-    with lock:
+    with exclusive(path, "another sweep is writing here; wait for it, or choose another --out"):
         for unfinished in [*path.glob(f"{STAGING_PREFIX}*"), *path.glob(f"*/*/seed_*/**/{STAGING_PREFIX}*")]:
             shutil.rmtree(unfinished)
         yield SweepFolder(path)
