@@ -12,6 +12,9 @@ import warp as wp
 
 from motion_lib.errors import InputError
 
+BLOCK_DIM = 64
+"""Threads in a block, for every kernel of ours."""
+
 
 def open_device(name: str | None) -> torch.device:
     """Starts Warp on the named device. None: the current GPU if there is one, else the CPU."""
@@ -46,7 +49,7 @@ def _start_warp_quietly() -> None:
 def bind(kernel: Any, dim: int | Sequence[int], device: torch.device, *arguments: Any) -> Callable[[], None]:
     """A launch that can be repeated cheaply. It holds the tensors' addresses, so change them only in place."""
     views = [_view(value, parameter.type) for value, parameter in zip(arguments, kernel.adj.args, strict=True)]
-    launch = wp.launch(kernel, dim, views, device=wp.device_from_torch(device), record_cmd=True, block_dim=64)
+    launch = wp.launch(kernel, dim, views, device=wp.device_from_torch(device), record_cmd=True, block_dim=BLOCK_DIM)
     launch.keep_alive = views
     return launch.launch
 

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.config import Config
+from protomotions_eval.runtime.compiling import compile_together, own_variants
 from protomotions_eval.runtime.kernels import bind, floats
 from protomotions_eval.runtime.state import State, Stateful
 from protomotions_eval.sim.delay import DelayLine
@@ -95,6 +96,7 @@ class Simulator(Stateful):
         self.substeps = substeps
         self.device = device
         self.threads = threads
+        compile_together(own_variants(), device, threads)
         self._load_model()
         self._allocate(num_envs, room)
 

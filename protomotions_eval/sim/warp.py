@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import mujoco
 import mujoco_warp as mjw
@@ -10,6 +11,7 @@ import numpy as np
 import warp as wp
 from mujoco_warp._src.types import OverflowType  # 3.11, which mjlab pins, does not export it.
 
+from protomotions_eval.runtime.compiling import compile_together, variants_of
 from protomotions_eval.runtime.kernels import bind, ints, pack
 from protomotions_eval.sim.simulator import (
     COM_X,
@@ -44,6 +46,11 @@ _TWO_LANES_FROM = 4096
 class WarpSimulator(Simulator):
     name = "warp"
     repeatable = hasattr(mjw, "DeterminismType")  # The releases that mjlab and Isaac Lab pin cannot sort contacts.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self._staged:
+            compile_together(variants_of(self._launch, self.device), self.device, self.threads)
 
     def _load_model(self) -> None:
         self._warp_device = wp.device_from_torch(self.device)

@@ -5,6 +5,7 @@ the solver needs is the rows in that order, so three small kernels copy what it 
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import mujoco
@@ -12,7 +13,7 @@ import mujoco_warp as mjw
 import warp as wp
 from mujoco_warp._src.types import OverflowType
 
-from protomotions_eval.runtime.kernels import pack
+from protomotions_eval.runtime.kernels import bind, pack
 
 wp.set_module_options({"enable_backward": False})
 
@@ -45,31 +46,31 @@ class StagedStep:
         self._unordered.efc = copy.copy(data.efc)
         for name in _Rows.vars:  # type: ignore[attr-defined]
             setattr(self._unordered.efc, name, wp.zeros_like(getattr(data.efc, name)))
-        source, target = (pack(_Rows, **vars(efc)) for efc in (self._unordered.efc, data.efc))
+        source, target = (pack(_Rows, **vars(efc) | {"J": _in_fours(efc.J)}) for efc in (self._unordered.efc, data.efc))
         contacts = pack(_Contacts, **vars(data.contact), pos_bits=data.contact.pos.view(wp.int32))
         keys = wp.empty((data.nworld, data.njmax), wp.int64, device=device)
-        order = wp.empty((data.nworld, data.njmax), int, device=device)
+        spans, order = (wp.empty((data.nworld, data.njmax), int, device=device) for _ in range(2))
 
-        def launch(kernel: Any, *arguments: Any) -> Any:
+        def launch(kernel: Any, *arguments: Any) -> Callable[[], None]:
             dim = data.nworld, _THREADS if device.is_cuda else 1
-            return wp.launch(kernel, dim, [dim[1], data.nefc, *arguments], device=device, record_cmd=True)
+            return bind(kernel, dim, wp.device_to_torch(device), dim[1], data.nefc, *arguments)
 
         self._ordering = [
-            launch(_make_keys, source, contacts, data.nacon, data.ncollision, keys, data.overflow),
-            launch(_rank, source, contacts, keys, order, target),
+            launch(_make_keys, source, contacts, data.nacon, data.ncollision, keys, spans, data.overflow),
+            launch(_rank, source, contacts, keys, spans, order, target),
             launch(_move_jacobian, source, order, target),
         ]
-        self._keep_alive = keys, order, contacts
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
         mjw.kinematics(model, data)
-        mjw.com_pos(model, data)
-        # Constraints and smooth forces do not need each other. A small batch leaves the GPU room for both at once.
+        # Constraints and smooth forces need little of each other. A small batch leaves the GPU room for both at once.
         with wp.ScopedStream(self._beside):
             mjw.collision(model, data)
+        mjw.com_pos(model, data)
+        with wp.ScopedStream(self._beside):
             mjw.make_constraint(model, self._unordered)
             for launch in self._ordering:
-                launch.launch()
+                launch()
         mjw.crb(model, data)
         mjw.transmission(model, data)
         mjw.fwd_velocity(model, data)
@@ -85,6 +86,11 @@ def _side_stream(device: wp.Device) -> wp.Stream | None:
     return wp.Stream(device) if device.is_cuda else None
 
 
+def _in_fours(jacobian: wp.array) -> wp.array:
+    """The engine pads each row to a multiple of four numbers."""
+    return jacobian.reshape((*jacobian.shape[:2], -1, 4)).view(wp.vec4)
+
+
 @wp.struct
 class _Rows:
     """What the solver reads of the constraints, [worlds, rows]."""
@@ -93,7 +99,7 @@ class _Rows:
     id: wp.array2d[int]  # A joint or a contact. -1 for a contact that found no room.
     D: wp.array2d[float]
     aref: wp.array2d[float]
-    J: wp.array3d[float]
+    J: wp.array3d[wp.vec4]
 
 
 @wp.struct
@@ -118,19 +124,27 @@ def _make_keys(
     contact_count: wp.array[int],
     pair_count: wp.array[int],
     keys: wp.array2d[wp.int64],
+    spans: wp.array2d[int],
     overflow: wp.array[int],
 ) -> None:
-    """From the top: a row's type, then its two geoms and the x of its contact, or else its joint."""
+    """A key has, from the top, the row's type, then its two geoms and the x of its contact, or else its joint.
+    A span counts the rows of that contact or joint, from this one on."""
     world, thread = wp.tid()
     if thread == 0:
         pool_is_full = wp.max(contact_count[0], pair_count[0]) > contacts.geom.shape[0]
         lost = wp.where(counts[world] > keys.shape[1], _LOST_ROWS, 0) | wp.where(pool_is_full, _LOST_CONTACTS, 0)
         overflow[world] = overflow[world] | lost
-    for row in range(thread, wp.min(counts[world], keys.shape[1]), threads):
+    count = wp.min(counts[world], keys.shape[1])
+    for row in range(thread, count, threads):
+        kind = rows.type[world, row]
         source = rows.id[world, row]
-        high = rows.type[world, row] << (2 * _GEOM_BITS)
+        end = int(row + 1)
+        while end < count and rows.id[world, end] == source and rows.type[world, end] == kind:
+            end += 1
+        spans[world, row] = end - row
+        high = kind << (2 * _GEOM_BITS)
         low = wp.int64(source + 1)
-        if rows.type[world, row] >= _FIRST_CONTACT_TYPE and source >= 0:
+        if kind >= _FIRST_CONTACT_TYPE and source >= 0:
             high += (contacts.geom[source][0] << _GEOM_BITS) + contacts.geom[source][1]
             low = _ordinal(contacts.pos_bits[source, 0])
         keys[world, row] = (wp.int64(high) << wp.int64(32)) + low
@@ -151,6 +165,7 @@ def _rank(
     rows: _Rows,
     contacts: _Contacts,
     keys: wp.array2d[wp.int64],
+    spans: wp.array2d[int],
     order: wp.array2d[int],
     ordered: _Rows,
 ) -> None:
@@ -161,13 +176,16 @@ def _rank(
         key = keys[world, row]
         source = rows.id[world, row]
         place = int(0)
-        for other in range(count):
-            first = keys[world, other] < key
+        other = int(0)
+        while other < count:
+            span = spans[world, other]
+            before = wp.where(keys[world, other] < key, span, 0)
             if keys[world, other] == key:
-                first = other < row
+                before = wp.clamp(row - other, 0, span)
                 if rows.id[world, other] != source and wp.min(rows.id[world, other], source) >= 0:
-                    first = _contact_comes_first(contacts, rows.id[world, other], source)
-            place += int(first)
+                    before = wp.where(_contact_comes_first(contacts, rows.id[world, other], source), span, 0)
+            place += before
+            other += span
         order[world, place] = row
         ordered.type[world, place] = rows.type[world, row]
         ordered.id[world, place] = source
