@@ -27,6 +27,12 @@ def isaaclab():
     return "isaaclab"
 
 
+@pytest.fixture(autouse=True)
+def free_recordings(monkeypatch):
+    """The tests' clips are too short to repay a move to a smaller batch on a GPU, and moves need testing."""
+    monkeypatch.setattr("protomotions_eval.evaluator.scheduler._RECORDING", 0)
+
+
 @pytest.fixture(params=["mujoco", "warp"])
 def sim(request):
     """Each simulator on its default device: Warp runs on the GPU where there is one."""

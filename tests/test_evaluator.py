@@ -8,6 +8,7 @@ import torch
 
 import protomotions_eval as pe
 from protomotions_eval.evaluator.jobs import NO_JOB
+from protomotions_eval.evaluator.scheduler import repays_recording
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from tests.helpers import CONTRACT, STANDING, make_evaluator, mixed_clips, mlp_policy, recurrent_policy, rows, swaying
 
@@ -263,3 +264,9 @@ def test_the_callers_inference_mode_changes_nothing():
         assert torch.is_inference_mode_enabled()
     assert rows(scorer.score(policy)) == expected
     assert task() == inside
+
+
+def test_a_gpu_records_a_smaller_batch_only_for_enough_steps(monkeypatch):
+    monkeypatch.undo()
+    assert repays_recording(8192, 4096, steps=100) and not repays_recording(8192, 4096, steps=10)
+    assert repays_recording(8, 2, steps=5000) and not repays_recording(8, 2, steps=100)

@@ -1,5 +1,6 @@
 """Drains a job queue: shrinks the batch as the jobs run out, and redoes in more room what overflowed."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from protomotions_eval.runtime.kernels import ints
 from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
 
 # On an H100 the time of a step follows the env count down to the first of these, and falls slowly to the second.
-_FILLS_A_GPU, _FEWEST_ON_A_GPU = 2048, 8
+_FILLS_A_GPU, _FEWEST_ON_A_GPU = 2048, 2
+# Seconds there: to build and record a batch, and what each env and each doubling of the envs adds to a step.
+_RECORDING, _EACH_ENV, _EACH_DOUBLING = 0.15, 0.83e-6, 0.07e-3
 # Past this many constraint rows MuJoCo Warp takes another GPU solver, which rounds differently.
 _ROWS_OF_ONE_SOLVER = 512
 
@@ -103,10 +106,19 @@ class Scheduler:
             self.simulated_steps += steps * self.current.env.num_envs
             report(unfinished)
             queue_is_empty = unfinished <= len(env_ids)
-            if unfinished and queue_is_empty and (size := self._size_for(unfinished)) < self.current.env.num_envs:
+            if unfinished and queue_is_empty and self._pays_to_move(size := self._size_for(unfinished)):
                 smaller = self._rollout(size, self.current.env.sim.room)
                 smaller.take_over(self.current)
                 self.current = smaller
+
+    def _pays_to_move(self, size: int) -> bool:
+        env = self.current.env
+        if size >= env.num_envs:
+            return False
+        if env.device.type != "cuda" or (size, env.sim.room) in self._rollouts:
+            return True
+        steps_left = int((self.current.episode.frame_limits - env.state.age).max())
+        return repays_recording(env.num_envs, size, steps_left)
 
     def _size_for(self, jobs: int) -> int:
         """The smallest batch of the ladder that holds this many jobs at once."""
@@ -116,6 +128,11 @@ class Scheduler:
         if (num_envs, room) not in self._rollouts:
             self._rollouts[num_envs, room] = self.first.resized(num_envs, room)
         return self._rollouts[num_envs, room]
+
+
+def repays_recording(num_envs: int, smaller: int, steps: int) -> bool:
+    """Whether so many steps on a GPU end sooner in a smaller batch that has yet to be recorded."""
+    return steps * (_EACH_ENV * (num_envs - smaller) + _EACH_DOUBLING * math.log2(num_envs / smaller)) > _RECORDING
 
 
 def _smaller(size: int, device: torch.device) -> int:
