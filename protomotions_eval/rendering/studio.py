@@ -77,10 +77,11 @@ class Studio:
         aim[:, 2] = np.maximum((path[:, 2] + ref_path[:, 2]) / 2 - _JUMP * self._scale, _AIM_HEIGHT * self._scale)
         cameras = aim + _CAMERA_AXES.apply([0, 0, _DISTANCE * self._scale])
 
+        bodies = self._robot.body_positions(robot)
         for start in range(0, len(robot), self._quality.frames_at_once):
             batch = slice(start, start + self._quality.frames_at_once)
             images = self._draw(robot[batch], ghost[batch], cameras[batch])
-            yield from map(Frame, images, map(self._seen_at, robot[batch], cameras[batch]))
+            yield from map(Frame, images, map(self._seen_at, bodies[batch], cameras[batch]))
 
     def _draw(self, *poses: np.ndarray) -> np.ndarray:
         robot, ghost, cameras = (torch.as_tensor(it, dtype=torch.float32, device=self._device) for it in poses)
@@ -94,8 +95,8 @@ class Studio:
             images = images.unflatten(2, (-1, rays)).unflatten(1, (-1, rays)).float().mean((2, 4)).to(torch.uint8)
         return images.cpu().numpy()
 
-    def _seen_at(self, qpos: np.ndarray, camera: np.ndarray) -> np.ndarray:
-        right, up, back = _CAMERA_AXES.inv().apply(self._robot.body_positions(qpos) - camera).T
+    def _seen_at(self, bodies: np.ndarray, camera: np.ndarray) -> np.ndarray:
+        right, up, back = _CAMERA_AXES.inv().apply(bodies - camera).T
         height, width = self._quality.size
         pixels_per_metre = height / 2 / np.tan(_FOVY / 2) / np.maximum(-back, 0.1)
         return np.stack([width / 2 + right * pixels_per_metre, height / 2 - up * pixels_per_metre], axis=1)

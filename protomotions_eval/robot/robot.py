@@ -81,11 +81,14 @@ class Robot(Skeleton):
         return [self.body_index(name) for name in names]
 
     def body_positions(self, qpos: np.ndarray) -> np.ndarray:
-        """[bodies, 3] in the world, for one pose."""
-        data = mujoco.MjData(self.model)
-        data.qpos[:] = qpos
-        mujoco.mj_kinematics(self.model, data)
-        return np.array([*data.xpos[1:], *(data.site(name).xpos for name in self.description.extra_bodies)])
+        """[frames, bodies, 3] in the world, for poses [frames, 7 + joints]."""
+        data, positions = mujoco.MjData(self.model), []
+        sites = [self.model.site(name).id for name in self.description.extra_bodies]
+        for pose in qpos:
+            data.qpos[:] = pose
+            mujoco.mj_kinematics(self.model, data)
+            positions.append(np.vstack([data.xpos[1:], data.site_xpos[sites]]))
+        return np.array(positions)
 
     def with_gains(self, stiffness: np.ndarray | None, damping: np.ndarray | None) -> mujoco.MjModel:
         """A copy of the model with these servo gains, in the robot's joint order. None keeps the model's."""
