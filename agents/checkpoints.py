@@ -62,7 +62,8 @@ def resume(
     optimizer["state"] = {
         index: moments for index in group["params"] if (moments := section(tensors, f"optimizer.{index}"))
     }
-    if config.ppo.target_kl is not None:
+    # The rate that was steered so far carries on, unless the user has set another since.
+    if config.ppo.target_kl is not None and config.ppo.learning_rate == trainer["config"]["ppo"]["learning_rate"]:
         group["lr"] = trainer["learning_rate"]
     agent.optimizer.load_state_dict(optimizer)
     if reweighter is not None and (sampling := section(tensors, "sampling")):

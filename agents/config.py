@@ -1,11 +1,11 @@
 """The settings of a training run."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from protomotions_eval.config import Config
+from protomotions_eval.config import Config, OneOrMore
 from protomotions_eval.env.variations import TRAINING_RANGES, Variations
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.motions import MotionsConfig
@@ -78,7 +78,7 @@ class TrainConfig(SimConfig, MotionsConfig):
     seed: int = Field(0, ge=0, lt=2**20)
     ranks: int = Field(1, gt=0, le=1024)
     """Processes on this machine, one a GPU."""
-    validation_motions: tuple[Path, ...] | None = None
+    validation_motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
     """Clips that are scored at each evaluation and choose the best checkpoint. They move no weight."""
     init_from: Path | None = None
     """A checkpoint to fine-tune. Its network and contract are used."""

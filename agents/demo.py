@@ -19,12 +19,12 @@ _NUM_ENVS = {"cuda": 4096, "cpu": 128}
 
 
 def run_demo(folder: str | Path, device_name: str | None = None) -> None:
-    out, screen = Path(folder), console()
+    screen = console()
     device = choose_device(SimConfig.load(overrides={"device": device_name}))
-    prepare_folder(out)
+    out = prepare_folder(folder)
     clips, library = out / f"clips{packed.SUFFIX}", MotionLib(demo_clips(g1()), FPS, g1())
     save_library(library, g1().joint_names, clips)
-    screen.print(f"Generated {len(library)} clips. Fine-tuning on {_NUM_ENVS[device.type]:,} envs ({device}).")
+    screen.print(f"Generated {len(library)} clips, on which to fine-tune the shipped tracker.")
 
     settings = {
         "motions": clips,

@@ -1,6 +1,5 @@
 """The Fabric loop: train, evaluate, reweight, save."""
 
-import shutil
 import time
 from functools import partial
 from pathlib import Path
@@ -15,14 +14,16 @@ from agents.model import ActorCritic
 from agents.ppo import PpoAgent
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
+from motion_lib.wording import counted
 from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.periodic import PeriodicEvaluation
 from protomotions_eval.motions import load_motions
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
-from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, write_atomically
+from protomotions_eval.results.files import prepare_folder, remove_unfinished, write_atomically
 from protomotions_eval.results.result import Result
+from protomotions_eval.results.terminal import counting_bar
 from protomotions_eval.runtime.state import section
 from protomotions_eval.sim import choose_device
 
@@ -33,8 +34,7 @@ def train(
     config: TrainConfig, out: str | Path, motion_lib: MotionLib | None = None, validation: MotionLib | None = None
 ) -> "Trainer":
     """Runs, or resumes, the run in `out`. Libraries that are not given are read as the config says."""
-    out, device = Path(out), choose_device(config)
-    prepare_folder(out)
+    device, out = choose_device(config), prepare_folder(out)
     logger = TensorBoardLogger(out, name="tensorboard", version="", default_hp_metric=False)
     precision = torch.get_float32_matmul_precision()
     try:
@@ -98,42 +98,52 @@ class Trainer:
         if checkpoint is not None and resuming:
             with blamed_on(source):
                 self.counters = resume(checkpoint, self.agent, self.evaluator.reweighter, config, fabric)
-            fabric.print(f"Resuming {out} after epoch {self.counters.epoch}")
-        for abandoned in out.glob(f"{STAGING_PREFIX}*") if fabric.is_global_zero else ():
-            shutil.rmtree(abandoned)
+            unread = "" if config.init_from is None else f"; {config.init_from} is read only by a run in a new folder"
+            fabric.print(f"Resuming {out} after epoch {self.counters.epoch}{unread}")
+        if fabric.is_global_zero:
+            remove_unfinished(out)
 
     def fit(self) -> None:
-        config, counters = self.config, self.counters
-        steps = config.ppo.horizon * self.agent.env.num_envs * self.fabric.world_size
-        while counters.epoch < config.epochs:
-            started = time.perf_counter()
-            scalars = self.agent.train_epoch()
-            scalars["env_steps_per_second"] = steps / (time.perf_counter() - started)
-            counters.epoch += 1
-            counters.env_steps += steps
-            self.fabric.log_dict({f"train/{name}": value for name, value in scalars.items()}, counters.epoch)
-
-            finished = counters.epoch == config.epochs
-            evaluating = counters.epoch % config.eval_every == 0
-            is_best = (evaluating or finished) and self._evaluate(scalars, reweight=evaluating)
-            # After the evaluation, so that a resumed run neither repeats its reweighting nor misses it.
-            if evaluating or finished or counters.epoch % config.save_every == 0:
-                self._save([BEST, LAST] if is_best else [LAST])
-
-    def _evaluate(self, scalars: dict[str, float], reweight: bool) -> bool:
-        """Returns whether this is the best policy so far; ties go to the newer."""
-        results = [evaluation(self.counters.epoch, reweight=reweight) for evaluation in self.evaluations]
-        self.result = results[-1]
-        rates = " / ".join("error" if result is None else f"{result.success_rate:.1%}" for result in results)
+        config, counters, env = self.config, self.counters, self.agent.env
         self.fabric.print(
-            f"Epoch {self.counters.epoch:,}/{self.config.epochs:,}: success {rates}, reward {scalars['reward']:.2f}, "
-            f"{scalars['env_steps_per_second']:,.0f} env-steps/s",
+            f"Training on {counted(len(env.motion_lib), 'clip')} in {counted(env.num_envs, 'env')} ({env.device}), "
+            f"to evaluate every {counted(config.eval_every, 'epoch')} and save every {config.save_every:,}.",
             flush=True,
         )
-        if results[-1] is None or results[-1].success_rate < self.counters.best_success_rate:
+        with counting_bar("Epoch", counters.epoch, config.epochs, self.fabric.is_global_zero) as advance:
+            while counters.epoch < config.epochs:
+                scalars = self._train_epoch()
+                finished = counters.epoch == config.epochs
+                evaluating = counters.epoch % config.eval_every == 0
+                results = [it(counters.epoch, reweight=evaluating) for it in self.evaluations if evaluating or finished]
+                # After the evaluation, so that a resumed run neither repeats its reweighting nor misses it.
+                if results or counters.epoch % config.save_every == 0:
+                    self._save([BEST, LAST] if results and self._is_best(results[-1]) else [LAST])
+                    self.fabric.print(self._status(scalars, results), flush=True)
+                advance()
+
+    def _train_epoch(self) -> dict[str, float]:
+        steps, started = self.config.ppo.horizon * self.agent.env.num_envs * self.fabric.world_size, time.perf_counter()
+        scalars = self.agent.train_epoch()
+        scalars["env_steps_per_second"] = steps / (time.perf_counter() - started)
+        self.counters.epoch += 1
+        self.counters.env_steps += steps
+        self.fabric.log_dict({f"train/{name}": value for name, value in scalars.items()}, self.counters.epoch)
+        return scalars
+
+    def _is_best(self, result: Result | None) -> bool:
+        """Takes note of the latest result. Ties go to the newer."""
+        self.result = result
+        if result is None or result.success_rate < self.counters.best_success_rate:
             return False
-        self.counters.best_success_rate = results[-1].success_rate
+        self.counters.best_success_rate = result.success_rate
         return True
+
+    def _status(self, scalars: dict[str, float], results: list[Result | None]) -> str:
+        rates = ("error" if result is None else f"{result.success_rate:.1%}" for result in results)
+        parts = [f"{name} {rate}" for name, rate in zip(("success", "validation"), rates, strict=False)]
+        parts += [f"reward {scalars['reward']:.2f}", f"{scalars['env_steps_per_second']:,.0f} env-steps/s"]
+        return f"Epoch {self.counters.epoch:,}/{self.config.epochs:,}: {', '.join(parts)}"
 
     def _save(self, names: list[str]) -> None:
         checkpoint = take_checkpoint(self.agent, self.evaluator.reweighter, self.counters, self.config, self.fabric)

@@ -12,10 +12,10 @@ class NotAClipError(InputError):
     """A sound file of another kind, such as a checkpoint. A folder of clips may hold those."""
 
 
-def refuse_files(problems: Sequence[str]) -> None:
+def refuse_files(problems: Sequence[str], others_are_good: bool) -> None:
     """Raises one error with a line for each bad file."""
     if len(problems) == 1:
-        raise InputError(problems[0])
+        raise InputError(problems[0] + (" (--skip-bad goes on without it)" if others_are_good else ""))
     if problems:
         heading = f"{len(problems):,} files cannot be used; fix them, or pass --skip-bad to go on without them:"
         raise InputError("\n- ".join([heading, *problems]))

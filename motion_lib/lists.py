@@ -13,6 +13,7 @@ from motion_lib.errors import InputError
 from motion_lib.formats.recording import check_size
 from motion_lib.library import ClipInfo
 from motion_lib.options import Entry, Stated
+from motion_lib.paths import user_path
 
 SUFFIXES = (".txt", ".yaml", ".yml")
 _MAX_BYTES = 64 * 2**20
@@ -82,7 +83,7 @@ def _read_manifest(path: Path) -> ClipList:
 
 def _locate(file: str, folder: Path) -> Path:
     """A list that was written on Windows has backslashes."""
-    return folder / Path(file.replace("\\", "/")).expanduser()
+    return folder / user_path(file.replace("\\", "/"))
 
 
 def _validated(schema: type[Settings], fields: dict[str, Any], place: str) -> Settings:

@@ -20,7 +20,7 @@ from motion_lib.names import distinct_names
 from motion_lib.options import Entry, ReadOptions, Source, Stated
 from motion_lib.selection import Selection
 from motion_lib.skeleton import ROOT_QPOS
-from motion_lib.sources import clip_name, find_sources, is_lerobot_dataset
+from motion_lib.sources import Paths, clip_name, find_sources, is_lerobot_dataset
 
 # Readers are imported on use: onnx alone would add half a second to the start of every worker.
 _READERS = {
@@ -78,7 +78,7 @@ class _Task(NamedTuple):
 
 
 def load_library(
-    paths: Iterable[str | Path],
+    paths: Paths,
     options: ReadOptions,
     defaults: Stated,
     *,
@@ -92,7 +92,7 @@ def load_library(
         return library
     found = read_sources(sources, problems, options)
     if not (skip_bad and found.clips):
-        refuse_files(found.problems)
+        refuse_files(found.problems, bool(found.clips))
     if found.problems:
         options.selection.check_against(found.names)
     library = MotionLib(found.clips, options.control_fps)

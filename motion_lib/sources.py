@@ -9,6 +9,7 @@ from pathlib import Path
 from motion_lib import lists, packed
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.options import Source, Stated
+from motion_lib.paths import user_path
 from motion_lib.selection import Names
 
 # A policy's embedded clip, and a list, are read only when they are asked for.
@@ -24,11 +25,14 @@ _SONIC_TABLES = {
 _MAX_LIST_DEPTH = 4
 LEROBOT_INFO = Path("meta", "info.json")
 
+Paths = str | Path | Iterable[str | Path]
 
-def find_sources(paths: Iterable[str | Path], defaults: Stated) -> tuple[list[Source], list[str]]:
+
+def find_sources(paths: Paths, defaults: Stated) -> tuple[list[Source], list[str]]:
     """Each source once, in path order, and what is wrong with the paths that lead to none."""
     problems: list[str] = []
-    found = (it for path in paths for it in _expand(Source(Path(path).expanduser(), defaults=defaults), problems))
+    paths = [paths] if isinstance(paths, str | Path) else paths
+    found = (it for path in paths for it in _expand(Source(user_path(path), defaults=defaults), problems))
     sources = {replace(source, path=Path(os.path.abspath(source.path))) for source in found}  # noqa: PTH100
     return sorted(sources, key=lambda it: (it.path, not it.is_named, repr(it.entry), repr(it.defaults))), problems
 
@@ -39,7 +43,7 @@ def names_from(given: Iterable[str]) -> Names:
     for item in given:
         if Path(item).suffix.lower() in lists.SUFFIXES:
             with blamed_on(item):
-                entries = lists.read_list(Path(item)).entries
+                entries = lists.read_list(user_path(item)).entries
             exact |= {entry.name or entry.clip or clip_name(path) for path, entry in entries}
         elif glob.has_magic(item):
             patterns.append(item)

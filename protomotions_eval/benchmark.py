@@ -21,11 +21,12 @@ from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.evaluator.scheduler import Progress
+from protomotions_eval.motions import Motions
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.robot.robot import g1
 from protomotions_eval.runtime.graph import CapturedStep
-from protomotions_eval.scoring import Paths, ScoreConfig, open_inputs
+from protomotions_eval.scoring import ScoreConfig, open_inputs
 from protomotions_eval.sim import batch_size
 
 _EPISODES_PER_ENV = 2
@@ -62,7 +63,7 @@ class Benchmark:
 
 def bench(
     policy: str | Path | Policy | None = None,
-    motions: Paths | MotionLib | list[Clip] | None = None,
+    motions: Motions | None = None,
     *,
     config: str | Path | None = None,
     **settings: Any,

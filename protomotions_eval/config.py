@@ -1,16 +1,36 @@
 """The base of every config: validated, read from YAML, open to overrides and closed to unknown keys."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
 
 from motion_lib.errors import InputError
+from motion_lib.paths import user_path
 
 _MAX_YAML_BYTES = 2**20
+
+
+def _as_list(value: Any) -> Any:
+    is_many = isinstance(value, Iterable) and not isinstance(value, str | Mapping | BaseModel)
+    return None if value is None else list(value) if is_many else [value]
+
+
+def _as_texts(value: Any) -> Any:
+    """YAML reads a name such as 12 as a number."""
+    return None if value is None else [str(name) for name in _as_list(value)]
+
+
+def _split_at_commas(value: Any) -> Any:
+    groups = (map(str.strip, it.split(",")) if isinstance(it, str) else [it] for it in _as_list(value) or ())
+    return None if value is None else [part for group in groups for part in group]
+
+
+# Ways to give a list. One item alone always does. Only paths and names may hold a comma.
+OneOrMore, OneOrMoreNames, CommaSeparated = map(BeforeValidator, (_as_list, _as_texts, _split_at_commas))
 
 
 class Config(BaseModel):
@@ -19,13 +39,20 @@ class Config(BaseModel):
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
         """The file's settings with the overrides on top. A dotted key, such as `room.contacts`, reaches inside."""
-        settings = {} if file is None else read_yaml(Path(file))
+        settings = {} if file is None else read_yaml(file)
         for key, value in (overrides or {}).items():
             settings = _with_override(settings, key.split("."), value)
         try:
             return cls.model_validate(settings)
         except ValidationError as error:
-            raise InputError(("" if file is None else f"{file}: ") + explain(error)) from None
+            keys = (".".join(map(str, problem["loc"])) + "." for problem in error.errors())
+            overridden = all(key.startswith(tuple(f"{given}." for given in overrides or ())) for key in keys)
+            raise InputError(("" if file is None or overridden else f"{file}: ") + explain(error)) from None
+
+    @field_validator("*")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        return user_path(value) if isinstance(value, Path) else value
 
     @model_validator(mode="before")
     @classmethod
@@ -51,7 +78,8 @@ def parse_yaml(text: str | bytes, origin: str | Path) -> Any:
         raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def read_yaml(file: Path) -> dict[str, Any]:
+def read_yaml(file: str | Path) -> dict[str, Any]:
+    file = user_path(file)
     if not file.is_file():
         raise InputError(f"{file}: no such file; check the path")
     if file.stat().st_size > _MAX_YAML_BYTES:

@@ -7,40 +7,30 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat
 
 from motion_lib import packed
-from motion_lib.clip import check_fps
+from motion_lib.clip import Clip, check_fps
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from motion_lib.options import QuatOrder, ReadOptions, Stated
+from motion_lib.paths import user_path
 from motion_lib.reading import Findings, load_library, read_sources
 from motion_lib.selection import Selection
 from motion_lib.selection import split as split_by_content
 from motion_lib.skeleton import JointOrder
-from motion_lib.sources import find_sources, names_from
-from protomotions_eval.config import Config
+from motion_lib.sources import Paths, find_sources, names_from
+from protomotions_eval.config import Config, OneOrMore, OneOrMoreNames
 from protomotions_eval.results.files import prepare_folder, staged
 from protomotions_eval.robot.robot import Robot, g1
 
-Paths = str | Path | Iterable[str | Path]
+Motions = Paths | MotionLib | list[Clip]
 
 _log = logging.getLogger(__name__)
 
 
-def _as_list(paths: Any) -> Any:
-    return [paths] if isinstance(paths, str | Path) else paths
-
-
-def _as_texts(names: Any) -> list[str] | None:
-    """YAML reads a name such as 12 as a number."""
-    if names is None:
-        return None
-    return [str(name) for name in (names if isinstance(names, list | tuple | set) else [names])]
-
-
 class MotionsConfig(Config):
-    motions: Annotated[tuple[Path, ...] | None, BeforeValidator(_as_list)] = None
+    motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
     """Files, folders, globs and lists. None: the clip that is embedded in the policy."""
     fps: PositiveFloat | None = None
     """The frame rate of files that store none. It is never guessed."""
@@ -51,9 +41,9 @@ class MotionsConfig(Config):
     trim_start: NonNegativeInt = 0
     """Frames to drop from the start of each clip, at its file's rate."""
     trim_end: NonNegativeInt = 0
-    only: Annotated[tuple[str, ...] | None, BeforeValidator(_as_texts)] = None
+    only: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
     """The clips to keep: names, shell patterns, and lists such as `failed_clips.txt`. None: all."""
-    exclude: Annotated[tuple[str, ...] | None, BeforeValidator(_as_texts)] = None
+    exclude: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
     """The clips to leave out, given as for `only`."""
     skip_bad: bool = False
     """Whether to go on without the files that cannot be used. They are listed either way."""
@@ -83,7 +73,7 @@ def inspect_motions(
 ) -> Findings:
     """The clips that `load_motions` would read and the files that it would refuse, without refusing them."""
     _, options, defaults = _prepare(control_fps, robot, settings)
-    return read_sources(*find_sources(_as_list(motions), defaults), options)
+    return read_sources(*find_sources(motions, defaults), options)
 
 
 def pack(
@@ -104,7 +94,7 @@ def pack(
         seed: The seed of the split.
         settings: As for `load_motions`.
     """
-    out = Path(out).expanduser()
+    out = user_path(out)
     if out.suffix != packed.SUFFIX or out.is_dir():
         raise InputError(f"{out}: expected the name of a file that ends in {packed.SUFFIX}")
     if odd := [part for part in split or () if not re.fullmatch(r"[\w-]+", part)]:
@@ -125,11 +115,19 @@ def pack(
     return libraries
 
 
+def is_in_memory(motions: Motions | None) -> bool:
+    return isinstance(motions, MotionLib) or (isinstance(motions, list) and any(isinstance(it, Clip) for it in motions))
+
+
+def as_library(in_memory: Any, control_fps: float, robot: Robot | None = None) -> MotionLib:
+    return in_memory if isinstance(in_memory, MotionLib) else MotionLib(in_memory, control_fps, robot)
+
+
 def _load(
     motions: Paths, control_fps: float, robot: Robot | None, settings: dict[str, Any], avoid: Iterable[Path] = ()
 ) -> MotionLib:
     config, options, defaults = _prepare(control_fps, robot, settings)
-    library = load_library(_as_list(motions), options, defaults, skip_bad=config.skip_bad, avoid=list(avoid))
+    library = load_library(motions, options, defaults, skip_bad=config.skip_bad, avoid=list(avoid))
     for problem in library.skipped:
         _log.warning("skipped %s", problem)
     return library

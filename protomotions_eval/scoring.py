@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from motion_lib.clip import Clip
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
+from motion_lib.paths import user_path
 from protomotions_eval.env.tracking import TrackingEnv, check_contract
 from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
 from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.scheduler import Progress
-from protomotions_eval.motions import MotionsConfig, Paths, load_motions
+from protomotions_eval.motions import Motions, MotionsConfig, as_library, is_in_memory, load_motions
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.results.files import prepare_folder
-from protomotions_eval.results.publishing import publish
+from protomotions_eval.results.publishing import claim_folder, publish
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.terminal import progress_bar
 from protomotions_eval.robot.robot import Robot, g1
@@ -41,7 +40,7 @@ class ScoreConfig(EvaluatorConfig, SimConfig, MotionsConfig):
 
 def score(
     policy: str | Path | Policy,
-    motions: Paths | MotionLib | list[Clip] | None = None,
+    motions: Motions | None = None,
     *,
     out: str | Path | None = None,
     config: str | Path | None = None,
@@ -64,12 +63,13 @@ def score(
     """
     film = _filming(videos, meshes, out)
     policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
-    if out is not None:
-        prepare_folder(Path(out))
+    out = None if out is None else claim_folder(out)
     with progress_bar(progress) as update:
         result = Scorer(motion_lib, options, on_progress=update).score(policy)
     if out is not None:
-        publish(result, Path(out), partial(film, policy, motion_lib, options, result, out) if film else None)
+        publish(
+            result, out, partial(film, policy, motion_lib, options, result, out, progress=progress) if film else None
+        )
     return result
 
 
@@ -77,14 +77,12 @@ def _filming(videos: int, meshes: str | Path | None, out: str | Path | None) -> 
     """Checks the request before the run, and imports the renderer only if there is one."""
     if not videos:
         return None
+    from protomotions_eval.rendering.looks import mesh_folder
     from protomotions_eval.replays.videos import MAX_VIDEOS, add_videos
 
     if out is None or not 0 < videos <= MAX_VIDEOS:
         raise InputError(f"videos needs a folder (out) and a number from 0 to {MAX_VIDEOS:,}")
-    folder = None if meshes is None else Path(meshes).expanduser()
-    if folder is not None and not folder.is_dir():
-        raise InputError(f"{meshes}: no such folder; give the one that has the G1's STL files")
-    return partial(add_videos, count=videos, meshes=folder)
+    return partial(add_videos, count=videos, meshes=None if meshes is None else mesh_folder(meshes))
 
 
 class Scorer:
@@ -161,9 +159,7 @@ def open_inputs(
     settings: dict[str, Any],
 ) -> tuple[Policy, MotionLib, Any]:
     """The policy, the library and the validated settings, from the arguments of `score`."""
-    in_memory = isinstance(motions, MotionLib) or (
-        isinstance(motions, list) and any(isinstance(it, Clip) for it in motions)
-    )
+    in_memory = is_in_memory(motions)
     options = schema.load(config, settings if in_memory or motions is None else settings | {"motions": motions})
     if not isinstance(policy, Policy):
         policy = load_policy(policy, options.contract)
@@ -175,7 +171,7 @@ def open_inputs(
     control_fps = policy.contract.control_fps
     if in_memory:
         options = options.model_copy(update={"motions": None})
-        return policy, motions if isinstance(motions, MotionLib) else MotionLib(motions, control_fps, robot), options
+        return policy, as_library(motions, control_fps, robot), options
     paths = options.motions
     if paths is None and policy.source is not None and policy.source.suffix.lower() == ".onnx":
         paths = (policy.source,)
@@ -186,4 +182,4 @@ def open_inputs(
 
 
 def _absolute(path: Path | None) -> str | None:
-    return None if path is None else str(path.expanduser().absolute())
+    return None if path is None else str(user_path(path).absolute())

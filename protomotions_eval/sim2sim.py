@@ -10,16 +10,16 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from motion_lib.clip import Clip
 from motion_lib.errors import InputError
-from motion_lib.library import ClipInfo, MotionLib
+from motion_lib.library import ClipInfo
 from motion_lib.lists import list_line
-from protomotions_eval.motions import Paths
+from motion_lib.wording import counted
+from protomotions_eval.motions import Motions
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.files import as_csv, prepare_folder, write_atomically
 from protomotions_eval.results.publishing import publish
 from protomotions_eval.results.result import Episodes, Result
-from protomotions_eval.results.terminal import console, progress_bar
+from protomotions_eval.results.terminal import cap_note, console, progress_bar
 from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
 from protomotions_eval.sim import SimConfig, choose_device, isaaclab
 
@@ -75,7 +75,7 @@ class SimToSim:
 
 def sim_to_sim(
     policy: str | Path | Policy,
-    motions: Paths | MotionLib | list[Clip] | None = None,
+    motions: Motions | None = None,
     *,
     sims: str | Sequence[str] = ("mujoco", "warp"),
     out: str | Path | None = None,
@@ -103,8 +103,7 @@ def sim_to_sim(
         choose_device(on_sim)
         if on_sim.sim == "isaaclab" and on_sim.isaac_scene is None:
             isaaclab.check_installed(on_sim.isaac_physics)
-    if out is not None:
-        prepare_folder(Path(out))
+    out = None if out is None else prepare_folder(out)
 
     results = {}
     for sim, on_sim in zip(sims, configs, strict=True):
@@ -112,11 +111,11 @@ def sim_to_sim(
             results[sim] = Scorer(motion_lib, on_sim, on_progress=update).score(policy)
         if out is not None:
             for name in (SUMMARY, TABLE, LIST):  # An earlier run's would not describe this result.
-                Path(out, name).unlink(missing_ok=True)
-            publish(results[sim], Path(out, sim))
+                (out / name).unlink(missing_ok=True)
+            publish(results[sim], out / sim)
     comparison = SimToSim(results)
     if out is not None:
-        _save_differences(comparison, Path(out))
+        _save_differences(comparison, out)
     return comparison
 
 
@@ -129,7 +128,11 @@ def print_sim_to_sim(comparison: SimToSim) -> None:
         shares = f"{own['success_rate']:.1%}", interval, f"{own['progress']:.1%}"
         scores.add_row(sim, *shares, "-" if error is None else f"{error:.4g} rad")
     count, total = summary["num_differing"], summary["num_evaluated"]
-    out.print(scores, f"The verdicts under {summary['rule']} differ on {count:,} of {total:,} episodes.", sep="\n")
+    out.print(
+        scores, f"The verdicts under {summary['rule']} differ on {count:,} of {counted(total, 'episode')}.", sep="\n"
+    )
+    if (first := next(iter(comparison.results.values()))).episodes.capped.any():
+        out.print(cap_note(first.provenance["evaluator"]["max_steps"]))
     if not count:
         return
 
@@ -159,4 +162,4 @@ def _save_differences(comparison: SimToSim, folder: Path) -> None:
         LIST: "".join(f"{list_line(clip)}\n" for clip in comparison.differing_clips),
         SUMMARY: json.dumps(comparison.summary(), indent=2) + "\n",
     }
-    write_atomically(folder, {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()})
+    write_atomically(folder, texts)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from protomotions_eval.cli import main
 from tests.helpers import mixed_clips
 from tests.test_policies import export
 from tests.test_results import read_rows
+from tests.test_training import SMALL
 
 SCORE = ["score", "policy.onnx", "--out", "out", "--device", "cpu"]
 CLIPS = ["--motions", "clips", "--fps", "50", "--quat-order", "wxyz"]
@@ -120,3 +122,75 @@ def test_bench_reports_figures_that_agree_with_each_other(capsys):
 
 def test_every_public_name_resolves():
     assert all(getattr(pe, name).__name__ == name for name in pe.__all__)
+
+
+def test_every_path_may_start_at_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("run.yaml").write_text("fps: 50\nquat_order: wxyz\nsim: mujoco\nmax_steps: 2\nonly: ~/some.txt")
+    Path("some.txt").write_text("clips/sway00.csv\nclips/sway01.csv")
+    Path("train.yaml").write_text(json.dumps(SMALL | {"motions": "~/rollouts.motionlib", "sim": "mujoco", "epochs": 1}))
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+
+    inputs = {"policy": "~/policy.onnx", "motions": "~/clips", "config": "~/run.yaml"}
+    result = pe.score(**inputs, out="~/a", save_rollouts="~/rollouts.motionlib")
+    pe.save_result(result, "~/b")
+    assert result.num_evaluated == 2 and pe.load_result("~/b").success_rate == result.success_rate
+    assert pe.write_report("~/b") == tmp_path / "b/report.html"
+    pe.compare(["~/a", "~/b"], out="~/compared")
+    pe.score_task("touch", "expert", out="~/task", episodes=1, sim="mujoco", max_steps=1, media=False)
+    assert main(["train", "~/train.yaml", "--out=~/run"]) == 0
+    assert main(["train", "~/train.yaml", "--out=~/tuned", "--set", "init_from=~/run/best.safetensors"]) == 0
+    assert not list(Path().iterdir())
+    assert all((tmp_path / name).is_dir() for name in ("a", "compared", "task", "run", "tuned"))
+
+
+def test_a_name_that_starts_with_a_tilde_is_a_file():
+    Path("clips/sway00.csv").rename("~old.csv")
+    assert [clip.name for clip in pe.load_motions("~old.csv", fps=50, quat_order="wxyz").clips] == ["~old"]
+
+
+@pytest.mark.parametrize("marker", ["sweep.json", "comparison.json"])
+def test_a_result_does_not_replace_the_page_of_several(marker):
+    Path("out").mkdir()
+    for name in (marker, "report.html"):
+        Path("out", name).write_text("{}")
+    assert main([*SCORE, *CLIPS]) == main(["task", "touch", "--policy", "expert", "--out", "out"]) == 2
+    assert Path("out/report.html").read_text() == "{}"
+
+
+def test_ctrl_c_during_the_filming_says_that_the_new_result_is_there(monkeypatch, capsys):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("protomotions_eval.replays.videos.Filmer", interrupt)
+    assert main([*SCORE, *CLIPS, "--videos", "1"]) == 130
+    assert capsys.readouterr().err == "error: interrupted. The new result is in out, without all of its videos.\n"
+    assert pe.load_result("out").summary["num_evaluated"] == 7 and Path("out/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("score policy.onnx clips --out out", "clips (clips follow --motions); see protomotions-eval score --help"),
+        ("score . --out out", ".: it is a folder; give a policy's file, such as policy.onnx"),
+        ("score localhost:8443 --out out", "write http://localhost:8443"),
+        ("score policy.onnx --motions clips labels.csv --fps 50 --quat-order wxyz --out out", "--skip-bad"),
+        ("watch .. --once", "has checkpoints)"),
+        ("train train.yaml --out out --set init_from=policy.onnx", "policy.onnx: expected a .safetensors file"),
+        ("train train.yaml --out out --set ppo.passes=0", "error: ppo.passes: "),
+        ("train bad.yaml --out out --set ppo.passes=1", "error: bad.yaml: ppo.horizon: "),
+    ],
+)
+def test_a_newcomers_slip_is_named(capsys, words, message):
+    Path("labels.csv").write_text("clip,label\nsway00,easy\n")
+    Path("train.yaml").write_text("sim: mujoco")
+    Path("bad.yaml").write_text("ppo: {horizon: 0}")
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.split() == ["protomotions-eval", metadata.version("protomotions-eval")]

@@ -229,7 +229,9 @@ def test_the_exit_status_tells_a_regression_from_bad_input(tmp_path, monkeypatch
     with pytest.raises(SystemExit) as ended:
         sys.exit(main(["compare", *arguments.split()]))
     assert ended.value.code == status
-    assert ("Regression:" in capsys.readouterr().out) == (status == 3)
+    printed = capsys.readouterr().out
+    assert ("Regression:" in printed) == (status == 3)
+    assert ("too few clips" in printed) == (arguments in ("good slipped --gate", "good bad --margin 0.3"))
     assert (tmp_path / "comparison/report.html").exists() == (status != 2)
     assert status == 2 or json.loads((tmp_path / "comparison/comparison.json").read_text())["format_version"] == 1
 

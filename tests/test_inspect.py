@@ -91,7 +91,7 @@ def test_inspect_shows_the_good_clips_beside_the_bad_files_and_fails(folder, cap
     printed = capsys.readouterr()
     report = json.loads(printed.out)
     assert [(clip["name"], list(clip["defects"])) for clip in report["clips"]] == [("isaac", ["teleport"])]
-    assert printed.err == f"error: {report['bad_files'][0]}\n"
+    assert printed.err == f"error: {report['bad_files'][0]} (--skip-bad goes on without it)\n"
     assert main(["inspect", str(folder), "--skip-bad"]) == 0
     assert "kimodo.csv: a CSV stores no frame rate" in capsys.readouterr().out
 
@@ -103,7 +103,7 @@ def test_scores_flag_defective_clips_and_still_count_them(folder, capsys, in_mem
     assert [(row["defects"], row["success"]) for row in read_rows(folder / "out")] == [("teleport", "0"), ("", "1")]
     summary = json.loads((folder / "out/summary.json").read_text())
     assert (summary["num_defective"], summary["num_defective_failed"], summary["success_rate"]) == (1, 1, 0.5)
-    assert "1 clips have defects of their own, and 1 of those failed" in capsys.readouterr().out
+    assert "defects in 1 clip, of which 1 failed" in capsys.readouterr().out
 
 
 def test_help_imports_neither_numpy_nor_torch():

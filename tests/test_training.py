@@ -289,3 +289,27 @@ def test_overflow_in_training_is_reported_and_is_no_fall(tmp_path, caplog):
     trainer = make_trainer(tmp_path, small("warp", room={"contacts": 1}), pe.MotionLib([swaying(0, 40)], 50.0))
     assert trainer.agent.train_epoch()["falls_per_second"] == 0
     assert "outgrew the simulator's buffers" in caplog.text
+
+
+def test_one_item_does_for_a_list():
+    given = {"validation_motions": "a,b", "evaluator.reweighting.exclude": 12, "network.hidden": "64, 32"}
+    config = TrainConfig.load(overrides=given)
+    assert list(map(str, config.validation_motions)) == ["a,b"]
+    assert (config.evaluator.reweighting.exclude, config.network.hidden) == (("12",), (64, 32))
+    assert TrainConfig.load(overrides={"network.hidden": 8}).network.hidden == (8,)
+
+
+def test_a_resumed_run_keeps_its_steered_rate_unless_another_is_set(tmp_path):
+    def rate(trainer):
+        return trainer.agent.optimizer.param_groups[0]["lr"]
+
+    steered = rate(train(small(epochs=2), tmp_path, LIBRARY))
+    assert rate(make_trainer(tmp_path, small())) == steered != small().ppo.learning_rate
+    assert rate(make_trainer(tmp_path, small(**{"ppo.learning_rate": 2e-5}))) == 2e-5
+
+
+def test_a_run_says_when_it_starts_saves_and_evaluates(tmp_path, capsys):
+    train(small(epochs=3, save_every=2), tmp_path, LIBRARY, LIBRARY)
+    start, saved, evaluated = capsys.readouterr().out.splitlines()
+    assert start.startswith("Training on 5 clips in 6 envs") and saved.startswith("Epoch 2/3: reward")
+    assert evaluated.startswith("Epoch 3/3: success ") and ", validation " in evaluated

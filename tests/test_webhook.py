@@ -83,7 +83,7 @@ def test_each_command_posts_once_when_it_ends(hook, tmp_path, monkeypatch, comma
     Path("train.yaml").write_text(json.dumps(SMALL | {"motions": "clip.motionlib", "sim": "mujoco", "epochs": 1}))
     assert main([*command.split(), "--out", "out"]) == 0
     ((_, post),) = hook.posts
-    assert re.search(rf"% success \(95% interval .*\) in {episodes} episodes", post["text"])
+    assert re.search(rf"% success \(95% interval .*\) in {episodes} episodes? ", post["text"])
     assert Path(post["text"].rpartition("Report: ")[2]).samefile(report)
 
 
@@ -134,3 +134,10 @@ def test_without_the_variable_nothing_is_posted(hook, monkeypatch, caplog):
     monkeypatch.delenv(URL_VARIABLE)
     assert not notify(["done"], "report.html")
     assert (hook.posts, caplog.text) == ([], "")
+
+
+@pytest.mark.parametrize("command", ["score gone.onnx", "task touch --policy gone", "train gone.yaml"])
+def test_a_command_that_fails_posts_its_error(hook, tmp_path, command):
+    assert main([*command.split(), "--out", str(tmp_path)]) == 2
+    ((_, post),) = hook.posts
+    assert "stopped with an error:\ngone" in post["text"]

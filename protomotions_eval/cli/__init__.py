@@ -15,7 +15,6 @@ from motion_lib.errors import InputError
 _MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
 _COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "run")}
 
-_INTACT = "Earlier results and checkpoints are intact."
 # safetensors, torch, CUDA and Warp tell these only in their messages.
 _NO_SPACE = re.compile("No space left|quota exceeded|File too large")
 _NO_MEMORY = re.compile("out of memory|Failed to allocate|can't allocate memory|ALLOC_FAILED")
@@ -26,6 +25,16 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see {self.prog} --help")
 
 
+class _Version(argparse.Action):
+    """argparse's own would have every command look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *unused: object) -> None:
+        from importlib import metadata
+
+        print(parser.prog, metadata.version(parser.prog))
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # The process is ours.
         # torch and Warp make millions of objects that never die. Searching them for garbage, while they are
@@ -33,26 +42,38 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     parser = _Parser(prog="protomotions-eval", description="Evaluate humanoid motion trackers.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     try:
-        arguments = parser.parse_args(argv)
+        arguments, extra = parser.parse_known_args(argv)
+        if extra:
+            hint = (
+                " (clips follow --motions)" if getattr(arguments, "motions", ()) is None and extra[0][:1] != "-" else ""
+            )
+            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(extra)}{hint}")
         _COMMANDS[arguments.command].run(arguments)
     except InputError as error:
         return _fail(str(error), status=2)
     except OSError as error:
         if _NO_SPACE.search(str(error)):
-            return _fail(f"the disk is full ({error}); free some space or choose another --out. {_INTACT}", status=1)
+            return _fail(
+                f"the disk is full ({error}); free some space or choose another --out. {_what_is_left(error)}", status=1
+            )
         return _fail(str(error), status=1)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
             raise
         cause = re.split(r"\. |\n", str(error))[0] or "on the host"
-        return _fail(f"out of memory ({cause}); lower --num-envs or give fewer clips. {_INTACT}", status=1)
-    except KeyboardInterrupt:
-        return _fail(f"interrupted. {_INTACT}", status=130)
+        return _fail(f"out of memory ({cause}); lower --num-envs or give fewer clips. {_what_is_left(error)}", status=1)
+    except KeyboardInterrupt as error:
+        return _fail(f"interrupted. {_what_is_left(error)}", status=130)
     return 0
+
+
+def _what_is_left(error: BaseException) -> str:
+    return " ".join(getattr(error, "__notes__", ["Earlier results and checkpoints are intact."]))
 
 
 def _fail(message: str, status: int) -> int:

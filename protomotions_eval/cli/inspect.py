@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         notes += [f"Skipped {problem}" for problem in found.problems if arguments.skip_bad]
         print("\n".join([*_table(clips), "", *notes, _totals(clips)]).encode(errors="backslashreplace").decode())
     if not (arguments.skip_bad and clips):
-        refuse_files(found.problems)
+        refuse_files(found.problems, bool(clips))
 
 
 def _rows(library: "MotionLib") -> list[dict[str, Any]]:

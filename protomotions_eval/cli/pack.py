@@ -2,6 +2,7 @@
 
 import argparse
 
+from motion_lib.wording import counted
 from protomotions_eval.cli.settings import add_clip_arguments, clip_settings
 
 
@@ -22,7 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for file, library in written.items():
         minutes, defective = library.steps.sum() / library.fps / 60, sum(bool(clip.defects) for clip in library.clips)
-        print(f"{file}: {len(library):,} clips, {minutes:,.1f} min at {library.fps:g} Hz, {defective:,} with defects")
+        size = counted(len(library), "clip")
+        print(f"{file}: {size}, {minutes:,.1f} min at {library.fps:g} Hz, {defective:,} with defects")
 
 
 def _shares(text: str) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from motion_lib.errors import InputError
+from motion_lib.wording import counted
 from protomotions_eval.cli.settings import add_setting_flags, overrides
 from protomotions_eval.cli.task import add_task_flags, task_settings
 
@@ -26,13 +26,11 @@ def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.lerobot.tracker_recording import record_tracker
     from protomotions_eval.results.terminal import console, print_result
 
-    settings = task_settings(arguments) if arguments.kind == "task" else overrides(arguments)
-    if flags := settings.keys() & {"keep_failures", "video"}:
-        raise InputError(f"--set {min(flags)}: expected KEY=VALUE with a config key")
+    settings = (task_settings if arguments.kind == "task" else overrides)(arguments, "keep_failures", "video")
     settings |= {key: getattr(arguments, key) for key in ("out", "keep_failures", "config")}
     if arguments.kind == "task":
         recorded = record_task(arguments.task, arguments.policy, video=arguments.video, progress=True, **settings)
     else:
         recorded = record_tracker(arguments.policy, progress=True, **settings)
     print_result(recorded.result)
-    console().print(f"{arguments.out} has {recorded.episodes:,} episodes and {recorded.frames:,} frames")
+    console().print(f"{arguments.out} has {counted(recorded.episodes, 'episode')} and {recorded.frames:,} frames")

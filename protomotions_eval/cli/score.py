@@ -19,7 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.results.announcing import announce
+    from protomotions_eval.results.webhook import posting_errors
     from protomotions_eval.scoring import score
 
     own = {key: getattr(arguments, key) for key in ("out", "config", "videos", "meshes")}
-    announce(score(arguments.policy, progress=True, **own, **overrides(arguments)), arguments.out)
+    with posting_errors("scoring", arguments.out):
+        result = score(arguments.policy, progress=True, **own, **overrides(arguments))
+    announce(result, arguments.out)

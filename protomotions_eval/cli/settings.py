@@ -71,13 +71,14 @@ def _add_set_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+def overrides(arguments: argparse.Namespace, *keywords: str) -> dict[str, Any]:
+    """`keywords` are the entry point's own, beside those of `score`. `--set` cannot reach any of them."""
     from protomotions_eval.config import parse_yaml
 
     settings = {}
     for assignment in arguments.set:
         key, equals, value = assignment.partition("=")
-        if not equals or key in ("policy", "out", "config", "progress", "videos", "meshes"):
+        if not equals or key in ("policy", "out", "config", "progress", "videos", "meshes", *keywords):
             raise InputError(f"--set {assignment}: expected KEY=VALUE with a config key")
         settings[key] = parse_yaml(value, f"--set {key}")
     return settings | given(arguments, _FLAGS)

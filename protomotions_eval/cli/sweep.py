@@ -1,11 +1,11 @@
 """Score many checkpoints under the same conditions. Run it again to resume, or to add more."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from motion_lib.errors import InputError
-from protomotions_eval.cli.settings import add_setting_flags
+from motion_lib.wording import counted
+from protomotions_eval.cli.settings import add_setting_flags, given
 from protomotions_eval.cli.task import add_task_flags, task_settings
 
 _MANY = {"nargs": "+", "action": "extend"}
@@ -57,27 +57,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.results.terminal import console
-    from protomotions_eval.results.webhook import notify
+    from protomotions_eval.results.webhook import notify, posting_errors
     from protomotions_eval.sweep.driver import run_sweep
 
-    try:
+    with posting_errors("sweep", arguments.out):
         result = run_sweep(out=arguments.out, config=arguments.config, progress=True, **_settings(arguments))
-    except Exception as error:  # Whoever waits for the post must not take its absence for a sweep that goes on.
-        cause = str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
-        notify([f"The sweep in {Path(arguments.out).expanduser().absolute()} stopped with an error:", cause])
-        raise
     console().print("", result.table(), "", sep="\n")
     console().print(f"The report is {result.report}")
     notify(result.lines(), result.report)
     if result.errors:
         lines = [f"{label}: {message}" for label, message in result.errors.items()]
-        heading = f"{len(lines):,} of {len(result.success):,} checkpoints could not be scored:"
+        heading = f"{len(lines):,} of {counted(len(result.success), 'checkpoint')} could not be scored:"
         raise ChildProcessError("\n- ".join([heading, *lines]))
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    settings = task_settings(arguments)
-    settings |= {key: value for key in _FLAGS if (value := getattr(arguments, key)) is not None}
+    settings = task_settings(arguments) | given(arguments, _FLAGS)
     if arguments.checkpoints:
         settings["checkpoints"] = arguments.checkpoints
     for assignment in arguments.contract_for:

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from motion_lib.errors import InputError
 from protomotions_eval.cli.settings import add_config_flags, add_flags, given, overrides
 
 # A flag sets the config key of its own name.
@@ -48,17 +47,17 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
 
 
-def task_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def task_settings(arguments: argparse.Namespace, *keywords: str) -> dict[str, Any]:
     """The keywords for `score_task`."""
-    settings = overrides(arguments) | given(arguments, _FLAGS)
-    if reserved := settings.keys() & {"task", "on_episode"}:
-        raise InputError(f"--set {min(reserved)}: expected KEY=VALUE with a config key")
-    return settings
+    return overrides(arguments, "task", "on_episode", *keywords) | given(arguments, _FLAGS)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.results.announcing import announce
+    from protomotions_eval.results.webhook import posting_errors
     from protomotions_eval.tasks.scoring import score_task
 
     settings = task_settings(arguments) | {"out": arguments.out, "config": arguments.config}
-    announce(score_task(arguments.task, arguments.policy, progress=True, **settings), arguments.out)
+    with posting_errors("task", arguments.out):
+        result = score_task(arguments.task, arguments.policy, progress=True, **settings)
+    announce(result, arguments.out)

@@ -13,9 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from agents.config import TrainConfig
-    from agents.trainer import train
-    from protomotions_eval.results.webhook import notify_result
+    from agents.trainer import BEST, train
+    from protomotions_eval.results.webhook import notify_result, posting_errors
 
-    trainer = train(TrainConfig.load(arguments.file, overrides(arguments)), arguments.out)
+    with posting_errors("training", arguments.out):
+        trainer = train(TrainConfig.load(arguments.file, overrides(arguments)), arguments.out)
     if trainer.fabric.is_global_zero and trainer.result is not None:
+        print(f"The best checkpoint is {trainer.out / BEST}\nFor the curves: tensorboard --logdir {trainer.out}")
         notify_result(trainer.result, arguments.out)

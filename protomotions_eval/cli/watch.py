@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from motion_lib.errors import InputError
+from motion_lib.wording import counted
 from protomotions_eval.cli.settings import add_setting_flags, overrides
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.hosts.watch import watch
-    from protomotions_eval.results.terminal import console
+    from protomotions_eval.results.terminal import cap_note, console
 
     screen, broken = console(), set()
     latest: Scoreboard | None = None
@@ -47,10 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
         broken.add(path)
         print("not scored:", error, file=sys.stderr, flush=True)
 
-    settings = overrides(arguments)
     own = {"out": arguments.out, "pattern": arguments.pattern, "once": arguments.once, "interval": arguments.interval}
-    if taken := settings.keys() & {*own, "run", "on_scored", "on_broken"}:
-        raise InputError(f"--set {min(taken)}: expected KEY=VALUE with a config key")
+    settings = overrides(arguments, *own, "run", "on_scored", "on_broken")
     if not arguments.once:
         screen.print(f"Watching {arguments.folder}. Ctrl-C stops; a restart carries on.")
     try:
@@ -58,10 +57,12 @@ def run(arguments: argparse.Namespace) -> None:
     finally:  # Without --once, Ctrl-C is how it ends.
         if latest is not None and latest.best is not None:
             screen.print(f"Best of {len(latest.scored):,}: {_line(latest.best)}")
-            screen.print(f"It is kept as {latest.best_checkpoint}")
+            if (cap := latest.settings["max_steps"]) is not None:
+                screen.print(cap_note(cap))
+            screen.print(f"The best is kept as {latest.best_checkpoint}")
             screen.print(f"For the curves: tensorboard --logdir {latest.folder}")
     if broken:
-        raise InputError(f"{len(broken):,} checkpoints could not be scored; see above")
+        raise InputError(f"{counted(len(broken), 'checkpoint')} could not be scored; see above")
 
 
 def _line(scored: "Scored") -> str:

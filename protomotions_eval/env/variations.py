@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from motion_lib.paths import user_path
 from protomotions_eval.config import Config, read_yaml
 
 MAX_DELAY = 0.5  # s
@@ -122,7 +123,7 @@ class Mode(Ranges):
             return validate({"name": value} | cls.built_in[value])
         if not isinstance(value, str | Path):
             return validate(value)
-        file = Path(value).expanduser()
+        file = user_path(value)
         if file.suffix.lower() not in (".yaml", ".yml"):
             raise ValueError(f"unknown mode {str(value)!r}; choose from {', '.join(cls.built_in)}, or give a YAML file")
         return cls.load(file, {"name": read_yaml(file).get("name", file.stem)})

@@ -1,25 +1,18 @@
 """The evaluator's settings."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from motion_lib import packed
-from protomotions_eval.config import Config
+from protomotions_eval.config import CommaSeparated, Config
 from protomotions_eval.env.variations import NOMINAL, Mode
 from protomotions_eval.evaluator.metrics import METRICS
 from protomotions_eval.evaluator.reweighting import ReweightingConfig
 from protomotions_eval.evaluator.rules import Rule
 from protomotions_eval.policies.contract import StateFunction
 from protomotions_eval.results.result import CLOSING_COLUMNS, VERDICT_COLUMNS
-
-
-def _split_at_commas(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-
-CommaSeparated = BeforeValidator(_split_at_commas)
 
 
 class Trial(Config):

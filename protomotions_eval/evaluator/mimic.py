@@ -1,5 +1,6 @@
 """The evaluator of motion trackers."""
 
+import copy
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from protomotions_eval.evaluator import ranks
 from protomotions_eval.evaluator.base import Agent, BaseEvaluator
 from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
 from protomotions_eval.evaluator.jobs import JobTable
-from protomotions_eval.evaluator.provenance import provenance
+from protomotions_eval.evaluator.provenance import provenance, settings
 from protomotions_eval.evaluator.recording import Recording
 from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.evaluator.rollout import MimicEpisodeContext, Rollout
@@ -158,6 +159,8 @@ class MimicEvaluator(BaseEvaluator):
     def _results(self) -> dict[int, Result]:
         if self._share is None or not self._awaited:
             raise RuntimeError("nothing was scored since the last result; call run_evaluation first")
+        # Before the ranks meet: an error here may be this rank's alone, and the others must hear of it.
+        origin = provenance(self.env, self.agent.policy, self._world_size)
         self._awaited = False
         whole = ranks.merged(ranks.exchange(self.fabric, self._share))
         trials, results = self.table.unravel(whole.jobs)[1], {}
@@ -167,8 +170,8 @@ class MimicEvaluator(BaseEvaluator):
             config = self.config.model_copy(
                 update={"max_steps": self.table.max_steps, **dict(self.table.trials[trial])}
             )
-            origin = provenance(self.env, self.agent.policy, config, self._world_size)
-            results[trial] = Result(episodes, whole.effort, origin | {"repeatable": whole.repeatable})
+            own_origin = copy.deepcopy(origin) | settings(config) | {"repeatable": whole.repeatable}
+            results[trial] = Result(episodes, whole.effort, own_origin)
         return results
 
     def _share_of(self, jobs: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:

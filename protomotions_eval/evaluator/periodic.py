@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from motion_lib.paths import user_path
 from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.reweighting import FAILURE_LISTS
 from protomotions_eval.results import tags
-from protomotions_eval.results.files import prepare_folder, save_result, write_atomically
+from protomotions_eval.results.files import save_result, write_atomically
 from protomotions_eval.results.result import Result
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class PeriodicEvaluation:
         self, evaluator: MimicEvaluator, fabric: "Fabric", folder: str | Path | None, name: str = _OF_TRAINING_CLIPS
     ) -> None:
         self.evaluator, self._fabric, self._name = evaluator, fabric, name
-        self._folder = None if folder is None else Path(folder)
+        self._folder = None if folder is None else user_path(folder)
         self.failures_in_a_row = 0
         self._created, self._seconds = time.perf_counter(), 0.0
 
@@ -69,7 +70,6 @@ class PeriodicEvaluation:
         save_result(result, folder / self._name)
         if self._name == _OF_TRAINING_CLIPS:
             names = (folder / self._name / "failed_clips.txt").read_bytes()
-            prepare_folder(folder / FAILURE_LISTS)
             write_atomically(folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
 
     def _log_tags(self, result: Result, epoch: int) -> None:

@@ -18,7 +18,7 @@ _DISTRIBUTION = "protomotions-eval"
 _DEPENDENCIES = ("mujoco", "mujoco-warp", "warp-lang", "torch", "numpy", "isaaclab", "newton")
 
 
-def provenance(env: TrackingEnv, policy: Policy, config: EvaluatorConfig, ranks: int) -> dict[str, Any]:
+def provenance(env: TrackingEnv, policy: Policy, ranks: int) -> dict[str, Any]:
     return {
         "commit": _commit(),
         "checkpoint": policy.origin,
@@ -28,8 +28,6 @@ def provenance(env: TrackingEnv, policy: Policy, config: EvaluatorConfig, ranks:
         "engine": env.sim.name,
         "device": device_name(env.device),
         "versions": _versions(),
-        "rule": config.criteria[0].name,
-        "seed": config.seed,
         "num_envs": env.num_envs,
         "num_workers": ranks,
         "cpu_threads": env.sim.threads,
@@ -37,6 +35,14 @@ def provenance(env: TrackingEnv, policy: Policy, config: EvaluatorConfig, ranks:
         "room": env.sim.room.model_dump(),
         "physics_timestep": env.sim.model.opt.timestep,
         "contract": policy.contract.model_dump(mode="json"),
+    }
+
+
+def settings(config: EvaluatorConfig) -> dict[str, Any]:
+    """The part that differs between the trials of one evaluation."""
+    return {
+        "rule": config.criteria[0].name,
+        "seed": config.seed,
         "evaluator": config.model_dump(mode="json", include=set(EvaluatorConfig.model_fields)),
     }
 

@@ -1,6 +1,6 @@
 """From verdicts to sampling chances: clips that fail are trained on more."""
 
-from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -8,9 +8,10 @@ from pydantic import Field
 
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
+from motion_lib.paths import user_path
 from motion_lib.selection import Selection
 from motion_lib.sources import names_from
-from protomotions_eval.config import Config
+from protomotions_eval.config import Config, OneOrMoreNames
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.results.result import Episodes
 from protomotions_eval.runtime.state import State
@@ -38,7 +39,7 @@ class ReweightingConfig(Config):
     """Stubborn clips together get at most this share, or twice their share without reweighting if that is more."""
     time_bins: bool = False
     """Whether episodes tend to start in the second before the one in which their clip failed."""
-    exclude: tuple[str, ...] = ()
+    exclude: Annotated[tuple[str, ...], OneOrMoreNames] = ()
     """Clips that are scored but never trained on: names, patterns, lists, or a run's folder for its newest failures."""
 
 
@@ -124,4 +125,4 @@ def _excluded(motion_lib: MotionLib, items: tuple[str, ...]) -> np.ndarray:
 
 
 def _newest_failures(item: str) -> str:
-    return str(max(Path(item, FAILURE_LISTS).glob("epoch_*.txt"), default=item))
+    return str(max((user_path(item) / FAILURE_LISTS).glob("epoch_*.txt"), default=item))

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import warp as wp
 
-from motion_lib.clip import Clip
 from motion_lib.errors import InputError
-from motion_lib.library import MotionLib
 from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.evaluator.base import FrozenAgent
 from protomotions_eval.evaluator.mimic import MimicEvaluator
@@ -22,7 +20,7 @@ from protomotions_eval.evaluator.rollout import check_fit
 from protomotions_eval.hosts.live_actor import ActorCopy
 from protomotions_eval.hosts.live_env import clip_of_runner, contract_of_runner
 from protomotions_eval.hosts.sampling import Sampling
-from protomotions_eval.motions import Paths
+from protomotions_eval.motions import Motions
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.contract_files import load_contract
 from protomotions_eval.policies.policy import Policy
@@ -45,7 +43,7 @@ class HookConfig(ScoreConfig):
 
 def hook_rsl_rl(
     runner: Any,
-    motions: Paths | MotionLib | list[Clip] | None = None,
+    motions: Motions | None = None,
     *,
     every: int = 200,
     on_weights: Callable[[Sampling], None] | None = None,

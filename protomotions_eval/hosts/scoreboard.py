@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from motion_lib.errors import InputError
 from protomotions_eval.results import tags
-from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.files import remove_unfinished, save_result, write_atomically
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.stored import read_versioned
 
@@ -55,8 +55,7 @@ class Scoreboard:
         self.folder, self._index = folder, _Index()
         if (folder / INDEX).exists():
             self._index = _Index.model_validate(read_versioned(folder / INDEX, FORMAT_VERSION, _Index))
-        for abandoned in [*folder.glob(f"{STAGING_PREFIX}*"), *folder.glob(f"*/{STAGING_PREFIX}*")]:
-            shutil.rmtree(abandoned)
+        remove_unfinished(folder, "*")
 
     @property
     def scored(self) -> list[Scored]:
@@ -106,21 +105,18 @@ class Scoreboard:
         save_result(result, self.results_of(scored))
         # TensorBoard reads files in name order and drops points that a lower step follows. With a file for each
         # iteration the steps are in order, and there is one point for each however often it is written.
-        _write(self.folder / CURVES, {f"events.out.tfevents.{iteration:018}": _as_events(result, iteration)})
+        write_atomically(self.folder / CURVES, {f"events.out.tfevents.{iteration:018}": _as_events(result, iteration)})
         if best is None or scored.merit >= best.merit:
-            contract = yaml.safe_dump(result.provenance["contract"], sort_keys=False).encode()
-            _write(self.results_of(scored) / KEPT, {Path(checkpoint).name: content, "contract.yaml": contract})
+            contract = yaml.safe_dump(result.provenance["contract"], sort_keys=False)
+            write_atomically(
+                self.results_of(scored) / KEPT, {Path(checkpoint).name: content, "contract.yaml": contract}
+            )
             self._index.best = scored
         self.scored.append(scored)
-        write_atomically(self.folder, {INDEX: self._index.model_dump_json(indent=2).encode()})
+        write_atomically(self.folder, {INDEX: self._index.model_dump_json(indent=2)})
         if best is not None and best is not self.best:
             shutil.rmtree(self.results_of(best) / KEPT, ignore_errors=True)
         return scored
-
-
-def _write(folder: Path, contents: dict[str, bytes]) -> None:
-    prepare_folder(folder)
-    write_atomically(folder, contents)
 
 
 def _as_events(result: Result, iteration: int) -> bytes:

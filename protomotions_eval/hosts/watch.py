@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
+from motion_lib.paths import user_path
 from protomotions_eval.env.tracking import check_contract
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.hosts.checkpoints import PATTERNS, check_pattern, find_checkpoints, iteration_of, stamp_of
@@ -52,7 +53,7 @@ def watch(
         on_broken: Called for a checkpoint that cannot be scored. It is tried again if it changes.
         config, settings: As for `score`.
     """
-    run = Path(run).expanduser().absolute()
+    run = user_path(run).absolute()
     if not run.is_dir():
         raise InputError(f"{run}: no such folder; give the one that the trainer saves its checkpoints in")
     if not 0 <= interval <= 86_400:
@@ -67,7 +68,7 @@ def watch(
         raise InputError("each checkpoint would overwrite save_rollouts; remove it, and use `score` for one of them")
     if options.contract is not None:  # Or each checkpoint would be blamed for it. Any contract will do to amend.
         load_contract(options.contract, own=partial(load_contract, "mjlab"))
-    out = run / "watch" if out is None else Path(out).expanduser()
+    out = run / "watch" if out is None else user_path(out)
     if run.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{out}: the results need a folder of their own, such as {run / 'watch'}")
 
@@ -77,9 +78,11 @@ def watch(
         found = look()
         if not found:
             nothing = f"{run}: it holds no {pattern or ', '.join(PATTERNS)}"
+            below = next((path.parent for glob in PATTERNS for path in sorted(run.glob(f"*/{glob}"))), None)
+            hint = "" if below is None else f" ({below} has checkpoints)"
             if once:
-                raise InputError(f"{nothing}; check the path or pass --pattern")
-            _log.warning("%s yet; waiting", nothing)
+                raise InputError(f"{nothing}; check the path or pass --pattern{hint}")
+            _log.warning("%s yet; waiting%s", nothing, hint)
         while (waiting := watcher.new_among(found)) or not once:
             sleep(interval)
             unsettled = [path for path, stamp in waiting.items() if not watcher.take(path, stamp)]
@@ -213,5 +216,4 @@ def _settings_that_count(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
 
 def _identity(source: Path) -> str:
     """A file is known by its content, so that it may move but not change. A folder or a name stands for itself."""
-    file = source.expanduser()
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else str(source)
+    return hashlib.sha256(source.read_bytes()).hexdigest() if source.is_file() else str(source)

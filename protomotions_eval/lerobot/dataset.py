@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from motion_lib.errors import InputError
+from motion_lib.paths import user_path
 from protomotions_eval.lerobot.extra import ACTION, importing_lerobot
 from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result
 from protomotions_eval.results.result import Result
@@ -91,7 +92,7 @@ class Draft:
 @contextmanager
 def drafting(out: str | Path) -> Iterator[Draft]:
     """Finds out before a long run whether it can be written. Whatever goes wrong, no part of a dataset is left."""
-    out = Path(out).expanduser().resolve()
+    out = user_path(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out}: it exists, and a dataset replaces nothing; choose a new folder")
     if out == Path.cwd() or out.is_mount():

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.paths import user_path
 from protomotions_eval.lerobot.checkpoint import Checkpoint, digest_of, find_checkpoint, open_checkpoint
 from protomotions_eval.lerobot.extra import ACTION, STATE, importing_lerobot, offline
 from protomotions_eval.lerobot.framing import Framing
@@ -35,7 +36,7 @@ def load_lerobot(path: str | Path, device: str | torch.device | None = None) -> 
     Args:
         device: None: the GPU if there is one.
     """
-    folder, device = find_checkpoint(Path(path).expanduser()), open_device(None if device is None else str(device))
+    folder, device = find_checkpoint(user_path(path)), open_device(None if device is None else str(device))
     with importing_lerobot():
         import lerobot  # noqa: F401
     with blamed_on(folder), offline(), _own_randomness(device, 0):

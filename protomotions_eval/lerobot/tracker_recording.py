@@ -7,9 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from motion_lib.clip import Clip
 from motion_lib.errors import InputError
-from motion_lib.library import MotionLib
 from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.evaluator.base import Agent
 from protomotions_eval.evaluator.config import EvaluatorConfig
@@ -18,7 +16,7 @@ from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.evaluator.rollout import STEPS_PER_LOOK, Rollout
 from protomotions_eval.lerobot.dataset import G1, Draft, Recorded, Take, drafting, numbers
 from protomotions_eval.lerobot.extra import ACTION, STATE
-from protomotions_eval.motions import Paths
+from protomotions_eval.motions import Motions
 from protomotions_eval.policies.contract import JointMap
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.terminal import progress_bar
@@ -32,7 +30,7 @@ _ROOT_NAMES = "root_x", "root_y", "root_z", "root_qw", "root_qx", "root_qy", "ro
 
 def record_tracker(
     policy: str | Path | Policy,
-    motions: Paths | MotionLib | list[Clip] | None = None,
+    motions: Motions | None = None,
     *,
     out: str | Path,
     keep_failures: bool = False,

@@ -50,6 +50,8 @@ class Checkpoint:
                     raise InputError(f"its format is version {settings['format_version']}; upgrade protomotions-eval")
                 return cls(Header.load(overrides=settings), {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+            if path.suffix.lower() != SUFFIX:
+                raise InputError(f"expected a {SUFFIX} file that `train` wrote") from None
             raise InputError(f"it is damaged ({error}); copy it again") from None
 
     def to_bytes(self) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.paths import user_path
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.deploy_yaml import contract_from_deploy
 from protomotions_eval.policies.foreign_yaml import read_settings
@@ -20,7 +21,7 @@ def load_contract(source: str | Path, own: Callable[[], Contract] | None = None)
     Args:
         own: Gives the contract that a file with neither `observations` nor `extends` amends.
     """
-    file = BUILT_IN.get(str(source), Path(source).expanduser())
+    file = BUILT_IN.get(str(source), user_path(source))
     if file.is_dir():
         if (contract := contract_of_run(file)) is None:
             raise InputError(f"{file}: it holds none of {', '.join(_RUN_FILES)}; give a run's folder")

@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt
 from torch import nn
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.paths import user_path
 from protomotions_eval.config import Config
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 from protomotions_eval.policies.contract import Contract
@@ -31,7 +32,7 @@ class _Metadata(Config):
 
 def export_policy(checkpoint: str | Path, out: str | Path) -> None:
     """Writes a graph from `obs` to `actions`, for any batch. A recurrent one also maps `context` to `next_context`."""
-    checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
+    checkpoint, out = user_path(checkpoint), user_path(out)
     if checkpoint.suffix.lower() != SUFFIX:
         raise InputError(f"{checkpoint}: expected a {SUFFIX} file that `train` wrote")
     if out.suffix.lower() != ".onnx" or out.is_dir():

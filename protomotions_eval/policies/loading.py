@@ -1,5 +1,6 @@
 """From a file to a policy."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch import nn
 
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.formats.onnx import load_model, metadata
+from motion_lib.paths import user_path
 from protomotions_eval.policies import checkpoint, export, pipeline
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.contract_files import BUILT_IN, contract_of_run, load_contract
@@ -36,11 +38,12 @@ def load_policy(path: str | Path, contract: Contract | str | Path | None = None)
         served = RemoteTracker(str(path))
         served.contract = _choose(contract, lambda: served.contract)
         return served
-    path = Path(path).expanduser()
+    path = user_path(path)
     # Isaac Lab and Unitree put exports one level below the run's params.
     run = path.absolute().parents[1] if path.absolute().parent.name == "exported" else path.parent
     of_run = partial(_contract_of_run, run)
     with blamed_on(path):
+        _check_is_file(path)
         if path.suffix.lower() == checkpoint.SUFFIX:
             policy = checkpoint.Checkpoint.read(path).policy()
             return Policy(policy.module, _choose(contract, lambda: policy.contract), path)
@@ -60,6 +63,14 @@ def load_policy(path: str | Path, contract: Contract | str | Path | None = None)
 
 def is_url(source: str | Path) -> bool:
     return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
+
+
+def _check_is_file(path: Path) -> None:
+    if path.is_dir():
+        found = (file for pattern in ("*.safetensors", "*.onnx", "model_*.pt") for file in sorted(path.glob(pattern)))
+        raise InputError(f"it is a folder; give a policy's file, such as {next(found, 'policy.onnx')}")
+    if re.fullmatch(r"[\w.-]+:\d+", str(path)) and not path.exists():
+        raise InputError(f"no such file; for a server, write http://{path}")
 
 
 def _choose(given: Contract | str | Path | None, own: _OwnContract) -> Contract:

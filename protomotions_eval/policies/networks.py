@@ -7,14 +7,14 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from protomotions_eval.config import Config
+from protomotions_eval.config import CommaSeparated, Config
 
 _Width = Annotated[int, Field(gt=0, le=8192)]
 
 
 class NetworkConfig(Config):
     kind: Literal["mlp", "recurrent"] = "mlp"
-    hidden: tuple[_Width, ...] = Field((512, 256, 128), max_length=16)
+    hidden: Annotated[tuple[_Width, ...], CommaSeparated] = Field((512, 256, 128), max_length=16)
     memory_size: _Width = 128
     """For `recurrent`: the width of its GRU."""
     latent_size: _Width = 16

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.paths import user_path
 from protomotions_eval.config import Config
 from protomotions_eval.lerobot.policy import load_lerobot
 from protomotions_eval.policies.chunks import ChunkPolicy
@@ -154,7 +155,7 @@ def _host(policy: str | Path | Policy | ChunkPolicy, config: ServeConfig) -> Hos
     if isinstance(policy, str | Path):
         if is_url(policy):
             raise InputError("a server loads its policy from disk; give a file or a folder, not a URL")
-        is_folder = Path(policy).expanduser().is_dir()
+        is_folder = user_path(policy).is_dir()
         policy = load_lerobot(policy, device) if is_folder else load_policy(policy, config.contract)
     elif config.contract is not None:
         raise InputError("a loaded policy takes no contract; pass the contract to load_policy instead")

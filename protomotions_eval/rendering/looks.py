@@ -8,6 +8,7 @@ from typing import Any
 import mujoco
 
 from motion_lib.errors import InputError
+from motion_lib.paths import user_path
 from protomotions_eval.config import read_yaml
 from protomotions_eval.robot.robot import Robot, g1
 
@@ -37,6 +38,12 @@ def dressed(robot: Robot, meshes: Path | None = None) -> mujoco.MjSpec:
     if is_g1:
         _dress_g1(spec, robot, meshes)
     return spec
+
+
+def mesh_folder(path: str | Path) -> Path:
+    if not user_path(path).is_dir():
+        raise InputError(f"{path}: no such folder; give the one that holds Unitree's STL files for the G1")
+    return user_path(path).absolute()
 
 
 def _has_own_looks(model: mujoco.MjModel) -> bool:
@@ -91,10 +98,8 @@ def _mirrored(shape: _Shape) -> _Shape:
 
 class _MeshFolder:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.expanduser()
-        if not self._folder.is_dir():
-            raise InputError(f"{folder}: no such folder; give the one that holds Unitree's STL files for the G1")
-        self._files = {file.name.lower(): file.absolute() for file in self._folder.iterdir()}
+        self._folder = mesh_folder(folder)
+        self._files = {file.name.lower(): file for file in self._folder.iterdir()}
 
     def add(self, spec: mujoco.MjSpec, name: str) -> str:
         """Returns the mesh's name in the spec."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from protomotions_eval.results.files import prepare_folder, staged
+from protomotions_eval.results.files import staged
 
 _SMPTE170M = 6  # FFmpeg's number for the matrix with which it converts RGB. Without the tag, players guess by size.
 
@@ -20,7 +20,6 @@ def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> N
     path, images = Path(path), map(_with_even_sides, frames)
     if (first := next(images, None)) is None:
         raise ValueError(f"{path}: a video needs at least one frame")
-    prepare_folder(path.parent)
     with (
         staged(path.parent, [path.name]) as staging,
         # With its index at the front, a file plays before all of it has arrived.
@@ -37,7 +36,6 @@ def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> N
 def write_image(path: str | Path, image: np.ndarray) -> None:
     """A PNG."""
     path = Path(path)
-    prepare_folder(path.parent)
     with staged(path.parent, [path.name]) as staging:
         Image.fromarray(image).save(staging / path.name, format="png")
 

@@ -4,10 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from motion_lib.clip import Clip
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
-from protomotions_eval.motions import MotionsConfig, Paths, load_motions
+from protomotions_eval.motions import Motions, MotionsConfig, as_library, is_in_memory, load_motions
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.loading import is_url, load_policy
 from protomotions_eval.policies.policy import Policy
@@ -17,7 +16,6 @@ from protomotions_eval.scoring import ScoreConfig
 from protomotions_eval.sim import SimConfig
 
 Provenance = dict[str, Any]
-Motions = Paths | MotionLib | list[Clip]
 
 _SELECTION = {"motions", "only", "exclude", "skip_bad"}
 _OPEN_KEYS = [
@@ -102,10 +100,8 @@ def library_with(
 ) -> MotionLib:
     """A library that holds the row's clip. A clip is known by its content, whatever it is called now."""
     fps = policy.contract.control_fps
-    if isinstance(given, list) and any(isinstance(it, Clip) for it in given):
-        given = MotionLib(given, fps)
-    if isinstance(given, MotionLib):
-        library = given
+    if is_in_memory(given):
+        library = as_library(given, fps)
     else:
         paths: Any = _stored_paths(origin, policy) if given is None else given
         reading: dict[str, Any] = config.clip_settings() | {"control_fps": fps, "robot": robot, "skip_bad": True}

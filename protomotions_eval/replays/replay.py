@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from motion_lib.errors import InputError
+from motion_lib.paths import user_path
+from protomotions_eval.motions import Motions
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.replays import inputs
 from protomotions_eval.replays.filming import SECONDS, Filmer
@@ -47,7 +49,7 @@ def replay(
     repeat: int | None = None,
     *,
     policy: str | Path | Policy | None = None,
-    motions: inputs.Motions | None = None,
+    motions: Motions | None = None,
     meshes: str | Path | None = None,
     seconds: float = SECONDS,
     out: str | Path | None = None,
@@ -69,7 +71,7 @@ def replay(
     Raises:
         ReplayMismatchError: If the replay does not end on the row's step, or has other errors on the way.
     """
-    folder, out = Path(folder).expanduser(), None if out is None else Path(out).expanduser()
+    folder, out = user_path(folder), None if out is None else user_path(out)
     if not 0 < seconds < math.inf:
         raise InputError(f"seconds is {seconds:g}; give a length above 0")
     if out is not None and (out.suffix.lower() != ".mp4" or out.is_dir()):

@@ -14,6 +14,7 @@ from protomotions_eval.replays.rows import Row, choose
 from protomotions_eval.replays.takes import Take, play_again
 from protomotions_eval.results.media import MediaItem, add_media, media_path
 from protomotions_eval.results.result import Result
+from protomotions_eval.results.terminal import counting_bar
 
 if TYPE_CHECKING:
     from protomotions_eval.scoring import ScoreConfig
@@ -31,6 +32,7 @@ def add_videos(
     folder: str | Path,
     count: int,
     meshes: Path | None = None,
+    progress: bool = False,
 ) -> list[MediaItem]:
     """Films up to `count` failures and `count` successes, and lists them in the media of the result's folder.
 
@@ -44,14 +46,15 @@ def add_videos(
         return []
     trial = Trial.model_validate({key: result.provenance["evaluator"][key] for key in Trial.model_fields})
     config, robot, columns = config.model_copy(update=dict(trial)), config.load_robot(), result.episodes.columns()
-    filmer = Filmer(robot, config, motion_lib.fps, meshes)
-    rows = [Row.at(columns, index) for index in choose(columns, count)]
-    items = []
-    for row, take in zip(rows, play_again(policy, motion_lib, robot, config, rows), strict=True):
-        if difference := row.difference(take.row):
-            _log.warning("%s did not repeat, and its video says so: %s", row.clip, difference)
-        items.append(write_take(filmer, row, take, video_path(folder, row, take)))
-        add_media(folder, items[-1:])
+    rows, items = [Row.at(columns, index) for index in choose(columns, count)], []
+    with counting_bar(f"Success {result.success_rate:.1%}. Filming", 0, len(rows), progress) as advance:
+        filmer = Filmer(robot, config, motion_lib.fps, meshes)
+        for row, take in zip(rows, play_again(policy, motion_lib, robot, config, rows), strict=True):
+            if difference := row.difference(take.row):
+                _log.warning("%s did not repeat, and its video says so: %s", row.clip, difference)
+            items.append(write_take(filmer, row, take, video_path(folder, row, take)))
+            add_media(folder, items[-1:])
+            advance()
     return items
 
 

@@ -1,6 +1,7 @@
 """Which checkpoint is better."""
 
 from collections.abc import Collection, Iterator, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,12 @@ from rich import box
 from rich.table import Table
 
 from motion_lib.errors import InputError
+from motion_lib.paths import user_path
+from motion_lib.wording import counted
 from protomotions_eval.results.checkpoints import ALLOWABLE, find_checkpoints
-from protomotions_eval.results.files import prepare_folder
 from protomotions_eval.results.ranking import Comparison, paired, rank
 from protomotions_eval.results.report.comparison import save_comparison
-from protomotions_eval.results.terminal import console
+from protomotions_eval.results.terminal import cap_note, console
 
 _NAMES_SHOWN = 5
 
@@ -44,11 +46,14 @@ def compare(
         raise InputError(f"the margin is {margin:g}; give a share from 0 to below 1, such as 0.02 for 2 points")
     if max_lost is not None and max_lost < 0:
         raise InputError("max_lost is a number of clips; give 0 or more")
-    if out is not None and Path(out, "summary.json").exists():
+    out = None if out is None else user_path(out)
+    if out is not None and (out / "summary.json").exists():
         raise InputError(f"{out}: it holds a result, whose report would be replaced; choose another folder")
 
-    paths = [folders] if isinstance(folders, str | Path) else folders
-    comparison = rank(find_checkpoints(list(map(Path, paths))), baseline=baseline, rule=rule, allow=allow)
+    paths = [folders] if isinstance(folders, str | Path) else list(folders)
+    if not all(isinstance(path, str | PathLike) for path in paths):
+        raise InputError("compare reads folders; write each result to one, with `out` or `save_result`")
+    comparison = rank(find_checkpoints(list(map(user_path, paths))), baseline=baseline, rule=rule, allow=allow)
     summary = comparison.summary
     problems = "".join(f"\n- {label}: {error}" for label, error in summary["errors"].items())
     if not summary["checkpoints"]:
@@ -62,8 +67,7 @@ def compare(
         regressions = list(_regressions(summary, margin, max_lost))
         summary["gate"] = {"margin": margin, "max_lost": max_lost, "regressions": regressions}
     if out is not None:
-        prepare_folder(Path(out))
-        save_comparison(comparison, Path(out), "Comparison")
+        save_comparison(comparison, out, "Comparison")
     return comparison
 
 
@@ -72,15 +76,16 @@ def print_comparison(comparison: Comparison) -> None:
     lines: list[str] = []
     for name, mode in summary["modes"].items():
         rule, clips, episodes = mode["settings"]["rule"], mode["num_clips"], mode["num_episodes"]
-        size = f"{episodes:,} episodes" if mode["settings"]["task"] else f"{clips:,} clips, {episodes:,} episodes"
+        size = ("" if mode["settings"]["task"] else f"{counted(clips, 'clip')}, ") + counted(episodes, "episode")
         out.print(f"{name}: {size}, rule {rule}", _ranking_table(mode), "", sep="\n")
         lines += [f"{name}: {line}" for line in _findings(mode, summary["baseline"])]
+    lines += map(cap_note, {mode["settings"]["max_steps"] for mode in summary["modes"].values()} - {None})
     if summary["comparisons"] > 1:
         lines.append(f"The differences' intervals hold together at 95%, over {summary['comparisons']:,} comparisons.")
     lines += [f"Allowed to differ: {difference}" for difference in summary["allowed_differences"]]
     lines += [f"Not ranked: {label}: {error}" for label, error in summary["errors"].items()]
     if "gate" in summary:
-        lines += [f"Regression: {regression}" for regression in comparison.regressions] or ["The gate is passed."]
+        lines += [f"Regression: {regression}" for regression in comparison.regressions] or _gate_passed(summary)
     out.print(_printable("\n".join(lines)))
 
 
@@ -92,6 +97,19 @@ def _regressions(summary: dict[str, Any], margin: float | None, max_lost: int | 
                 yield f"{label} is {-100 * high:.1f} to {-100 * low:.1f} points below {against} in {name}"
             if max_lost is not None and pair["num_lost"] > max_lost:
                 yield f"{label} lost {pair['num_lost']:,} of {against}'s clips in {name}; the limit is {max_lost:,}"
+
+
+def _gate_passed(summary: dict[str, Any]) -> list[str]:
+    """A pass on few clips must not read as proof that nothing was lost."""
+    margin = summary["gate"]["margin"]
+    doubts = [
+        f"{pair['label']} is {-100 * pair['difference']:.1f} points below {pair['against']} in {name}, on too few "
+        "clips to be sure of a regression; score more, or gate with --max-lost."
+        for name, mode in summary["modes"].items()
+        for pair in mode["pairs"]
+        if margin is not None and pair["against"] == summary["baseline"] and pair["difference"] < -margin
+    ]
+    return ["The gate is passed.", *doubts]
 
 
 def _ranking_table(mode: dict[str, Any]) -> Table:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,32 +16,33 @@ from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from motion_lib.lists import list_line
 from motion_lib.packed import save_packed
+from motion_lib.paths import user_path
 from protomotions_eval.results.result import Result
 
 STAGING_PREFIX = ".writing-"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def prepare_folder(folder: Path) -> None:
+def prepare_folder(folder: str | Path) -> Path:
     """Finds out before a long run, not after it, whether its results can be written."""
+    folder = user_path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"{folder}: cannot write here ({error.strerror}); choose another folder") from None
+    return folder
 
 
 def save_result(result: Result, folder: str | Path) -> None:
     """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`."""
-    folder = Path(folder)
-    prepare_folder(folder)
     failed = "".join(f"{list_line(clip)}\n" for clip in result.failed_clips)
     texts = {
         "episodes.csv": as_csv(result.episodes.columns()),
         "failed_clips.txt": failed,
         "summary.json": json.dumps(result.summary(), indent=2, allow_nan=False) + "\n",
     }
-    write_atomically(folder, {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()})
+    write_atomically(user_path(folder), texts)
 
 
 def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
@@ -48,10 +50,10 @@ def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> 
         save_packed(library, joint_names, staging / path.name)
 
 
-def write_atomically(folder: Path, contents: Mapping[str, bytes]) -> None:
+def write_atomically(folder: Path, contents: Mapping[str, bytes | str]) -> None:
     with staged(folder, contents.keys()) as staging:
         for name, content in contents.items():
-            (staging / name).write_bytes(content)
+            (staging / name).write_bytes(content if isinstance(content, bytes) else _encoded(content))
 
 
 @contextmanager
@@ -60,13 +62,19 @@ def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
 
     No file is replaced until all are on disk, so a full disk or a kill while writing leaves the earlier ones.
     """
-    with tempfile.TemporaryDirectory(dir=folder, prefix=STAGING_PREFIX) as staging:
+    with tempfile.TemporaryDirectory(dir=prepare_folder(folder), prefix=STAGING_PREFIX) as staging:
         yield Path(staging)
         for name in names:
             with Path(staging, name).open("r+b") as file:
                 os.fsync(file.fileno())
         for name in names:
             Path(staging, name).replace(folder / name)
+
+
+def remove_unfinished(folder: Path, *below: str) -> None:
+    """Removes what killed writers left in the folder, and in those that the patterns match. No other may be at work."""
+    for staging in [it for pattern in (".", *below) for it in folder.glob(f"{pattern}/{STAGING_PREFIX}*")]:
+        shutil.rmtree(staging)
 
 
 def as_csv(columns: dict[str, np.ndarray]) -> str:
@@ -77,6 +85,11 @@ def as_csv(columns: dict[str, np.ndarray]) -> str:
     writer.writerow(columns)
     writer.writerows(zip(*map(_cells, columns.values()), strict=True))
     return text.getvalue()
+
+
+def _encoded(text: str) -> bytes:
+    """A name may hold bytes that are not UTF-8, as paths do."""
+    return text.encode("utf-8", "surrogateescape")
 
 
 def _cells(column: np.ndarray) -> list[str] | list[int]:

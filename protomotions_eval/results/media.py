@@ -61,7 +61,7 @@ def add_media(folder: str | Path, items: Iterable[MediaItem]) -> None:
     with FileLock(media / ".lock"):  # Several replays of one result may end at once.
         by_file = {item.file: item for item in (*read_media(folder), *items)}
         text = json.dumps(_Index(items=list(by_file.values())).model_dump(), indent=2) + "\n"
-        files.write_atomically(media, {_INDEX: text.encode()})
+        files.write_atomically(media, {_INDEX: text})
 
 
 def clear_media(folder: str | Path) -> None:

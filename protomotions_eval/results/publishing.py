@@ -3,11 +3,22 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from protomotions_eval.results.files import save_result
+from motion_lib.errors import InputError
+from motion_lib.paths import user_path
+from protomotions_eval.results.checkpoints import SWEEP_FILE
+from protomotions_eval.results.files import prepare_folder, save_result
 from protomotions_eval.results.media import clear_media
 from protomotions_eval.results.report import write_report
+from protomotions_eval.results.report.comparison import COMPARISON_FILE
 from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
+
+
+def claim_folder(folder: str | Path) -> Path:
+    """Call it before the run. Another result there will be replaced, but no page that shows several."""
+    if any((user_path(folder) / name).exists() for name in (SWEEP_FILE, COMPARISON_FILE)):
+        raise InputError(f"{folder}: it holds a sweep or a comparison, whose report would be replaced; choose another")
+    return prepare_folder(folder)
 
 
 def publish(result: Result, folder: Path, add_media: Callable[[], object] | None = None) -> None:
@@ -18,5 +29,8 @@ def publish(result: Result, folder: Path, add_media: Callable[[], object] | None
     try:
         if add_media is not None:
             add_media()
+    except BaseException as error:
+        error.add_note(f"The new result is in {folder}, without all of its videos.")
+        raise
     finally:
         write_report(folder, result)

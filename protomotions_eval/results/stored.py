@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.paths import user_path
 from protomotions_eval.results.result import CONDITION_PREFIX, FORMAT_VERSION, VERDICT_COLUMNS, Result
 
 _ESCAPED = re.compile(r"'+[=+\-@\t\r]")
@@ -109,6 +110,11 @@ class StoredResult:
         return cls(result.summary(), result.episodes.columns(), folder)
 
     @property
+    def success_rate(self) -> float:
+        """Under the primary rule."""
+        return self.summary["success_rate"]
+
+    @property
     def conditions(self) -> dict[str, np.ndarray]:
         """What each episode drew, by factor."""
         drawn = {name: column for name, column in self.columns.items() if name.startswith(CONDITION_PREFIX)}
@@ -121,7 +127,7 @@ def load_result(folder: str | Path, *, metrics: bool = True) -> StoredResult:
     Args:
         metrics: False leaves out the metrics' columns, which take most of the time and memory.
     """
-    folder = Path(folder)
+    folder = user_path(folder)
     summary, path = load_summary(folder), folder / "episodes.csv"
     with blamed_on(path):
         columns = _read_episodes(path, summary, metrics)

@@ -1,13 +1,16 @@
 """A result on the screen."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from motion_lib.wording import counted
 from protomotions_eval.results.result import Result
 
 if TYPE_CHECKING:
@@ -21,14 +24,30 @@ def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def _bar(visible: bool, clock: progress.ProgressColumn) -> progress.Progress:
+    """It is drawn only on a terminal, and leaves no trace there."""
+    errors = Console(stderr=True)
+    return progress.Progress(
+        *(progress.TextColumn("{task.description}"), progress.BarColumn(), clock),
+        console=errors,
+        transient=True,
+        disable=not (visible and errors.is_terminal),
+        redirect_stdout=sys.stdout.isatty(),  # Or lines that were meant for a file would go to the screen.
+    )
+
+
+@contextmanager
+def counting_bar(title: str, done: int, total: int, visible: bool) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each of `total` pieces of work."""
+    with _bar(visible, progress.TimeRemainingColumn()) as bar:
+        task, counts = bar.add_task(f"{title} {done:,}/{total:,}", total=total, completed=done), count(done + 1)
+        yield lambda: bar.update(task, description=f"{title} {next(counts):,}/{total:,}", advance=1)
+
+
 @contextmanager
 def progress_bar(visible: bool) -> Iterator[Callable[["Progress"], None]]:
     """Yields a callback for `MimicEvaluator.on_progress`."""
-    errors = Console(stderr=True)
-    columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn())
-    with progress.Progress(
-        *columns, console=errors, transient=True, disable=not (visible and errors.is_terminal)
-    ) as bar:
+    with _bar(visible, progress.TimeElapsedColumn()) as bar:
         task = bar.add_task("Preparing kernels", total=None)
 
         def update(now: "Progress") -> None:
@@ -39,13 +58,17 @@ def progress_bar(visible: bool) -> Iterator[Callable[["Progress"], None]]:
         yield update
 
 
+def cap_note(max_steps: int) -> str:
+    return f"Episodes are capped at {counted(max_steps, 'step')}; what would come later is not scored."
+
+
 def print_result(result: Result) -> None:
     summary, effort, origin, out = result.summary(), result.effort, result.provenance, console()
     rules = Table("Rule", "Success", "95% interval", "Episodes", "Progress", box=box.SIMPLE_HEAD, show_edge=False)
     for name, rule in summary["rules"].items():
         interval = "{:.1%} to {:.1%}".format(*rule["success_interval_95"])
-        count = f"{rule['num_succeeded']:,}/{result.num_evaluated:,}"
-        rules.add_row(name, f"{rule['success_rate']:.1%}", interval, count, f"{rule['progress']:.1%}")
+        tally = f"{rule['num_succeeded']:,}/{result.num_evaluated:,}"
+        rules.add_row(name, f"{rule['success_rate']:.1%}", interval, tally, f"{rule['progress']:.1%}")
     metrics = Table("Metric", "Mean", "Unit", box=box.SIMPLE_HEAD, show_edge=False)
     asked_for = (*origin["evaluator"]["extra_metrics"], *origin["evaluator"]["custom_metrics"])
     for name in (*(["goal_distance"] if "task" in origin else []), *_HEADLINE_METRICS, *asked_for):
@@ -56,20 +79,20 @@ def print_result(result: Result) -> None:
     if summary["mode"] != "nominal":
         out.print(f"Mode: {summary['mode']}")
     if summary["failures"]:
-        out.print("Failures: " + ", ".join(f"{reason} {count:,}" for reason, count in summary["failures"].items()))
+        out.print("Failures: " + ", ".join(f"{reason} {times:,}" for reason, times in summary["failures"].items()))
     if summary["num_capped"]:
-        out.print(f"{summary['num_capped']:,} episodes were capped at {summary['max_steps']:,} steps.")
+        out.print(cap_note(summary["max_steps"]))
     if duplicates := sum(map(len, summary["duplicates"].values())):
-        out.print(f"{duplicates:,} clips repeat another's content and were not scored again.")
+        out.print(f"{counted(duplicates, 'clip')} had another's content, which was scored only once.")
     if summary["num_defective"]:
         defective, failed = summary["num_defective"], summary["num_defective_failed"]
-        out.print(
-            f"{defective:,} clips have defects of their own, and {failed:,} of those failed; `inspect` shows them."
-        )
+        out.print(f"`inspect` shows defects in {counted(defective, 'clip')}, of which {failed:,} failed.")
     if skipped := origin.get("skipped_files"):
-        out.print(f"{len(skipped):,} files could not be used and were skipped; summary.json lists them.")
+        out.print(f"Skipped {counted(len(skipped), 'file')} that could not be used; see summary.json.")
     if not origin["repeatable"]:
         out.print("This run is not repeatable to the bit.")
-    out.print(f"{effort.scored_steps:,} steps in {effort.seconds:.1f} s on {origin['engine']}, {origin['device']}.")
+    out.print(
+        f"{counted(effort.scored_steps, 'step')} in {effort.seconds:.1f} s on {origin['engine']}, {origin['device']}."
+    )
     if "task" in origin:
         out.print(f"The policy took another {effort.policy_seconds:.1f} s.")

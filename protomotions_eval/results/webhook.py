@@ -11,6 +11,10 @@ from typing import TYPE_CHECKING
 
 import httpx
 
+from motion_lib.errors import InputError
+from motion_lib.paths import user_path
+from motion_lib.wording import counted
+
 if TYPE_CHECKING:
     from protomotions_eval.results.result import Result
 
@@ -32,11 +36,22 @@ def notify_result(result: "Result", report: str | Path) -> bool:
     lines = [
         f"{result.provenance.get('checkpoint') or 'The policy'}, {summary['mode']}: "
         f"{summary['success_rate']:.1%} success (95% interval {low:.1%} to {high:.1%}) "
-        f"in {summary['num_evaluated']:,} episodes under {summary['rule']}"
+        f"in {counted(summary['num_evaluated'], 'episode')} under {summary['rule']}"
     ]
     if failed:
         lines.append(f"Failed ({len(failed):,}): " + ", ".join(clip.name for clip in failed[:10]))
     return notify(lines, report)
+
+
+@contextmanager
+def posting_errors(command: str, folder: str | Path) -> Iterator[None]:
+    """Whoever waits for the post must not take its absence for a run that goes on."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
+        notify([f"The {command} in {user_path(folder).absolute()} stopped with an error:", cause])
+        raise
 
 
 def notify(lines: Sequence[str], report: str | Path | None = None) -> bool:
@@ -51,7 +66,7 @@ def notify(lines: Sequence[str], report: str | Path | None = None) -> bool:
     if len(lines) > _MAX_LINES:
         shown.append(f"and {len(lines) - _MAX_LINES:,} more lines")
     if report is not None:
-        shown.append(f"Report: {Path(report).absolute()}")
+        shown.append(f"Report: {user_path(report).absolute()}")
     text = "\n".join(map(_as_text, shown))
     try:
         with _quiet(), httpx.stream("POST", url, json={"text": text} | _AS_PLAIN_TEXT, timeout=_TIMEOUT) as reply:

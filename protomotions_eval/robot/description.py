@@ -1,11 +1,14 @@
 """What an MJCF file does not say about a humanoid."""
 
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
-from protomotions_eval.config import Config
+from protomotions_eval.config import Config, OneOrMoreNames
 from protomotions_eval.robot.per_joint import NonNegativePerJoint
+
+_Bodies = Annotated[tuple[str, ...], OneOrMoreNames]
 
 
 class RobotDescription(Config):
@@ -15,10 +18,10 @@ class RobotDescription(Config):
     """The body whose height and tilt say whether the robot has fallen."""
     imu_site: str | None = None
     """The site on the root at which `base_lin_vel` is measured. None: the root's origin."""
-    tracked_bodies: tuple[str, ...] = Field(min_length=1)
-    feet: tuple[str, ...] = Field(min_length=1)
-    hands: tuple[str, ...] = ()
-    extra_bodies: tuple[str, ...] = ()
+    tracked_bodies: _Bodies = Field(min_length=1)
+    feet: _Bodies = Field(min_length=1)
+    hands: _Bodies = ()
+    extra_bodies: _Bodies = ()
     """Sites that ProtoMotions' metrics count as bodies."""
     stiffness: NonNegativePerJoint | None = None
     """N m / rad. None: that of the model's position servos."""

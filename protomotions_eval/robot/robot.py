@@ -12,6 +12,7 @@ import mujoco
 import numpy as np
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.paths import user_path
 from motion_lib.skeleton import Skeleton
 from protomotions_eval.robot.description import RobotDescription
 from protomotions_eval.robot.mjcf import build_spec
@@ -41,7 +42,7 @@ class Robot(Skeleton):
     """
 
     def __init__(self, description_file: str | Path) -> None:
-        file = Path(description_file).expanduser()
+        file = user_path(description_file)
         model_file = file.with_suffix(".xml")
         if is_model := file.suffix.lower() not in (".yaml", ".yml"):
             model_file, file = file, file.with_suffix(".yaml")

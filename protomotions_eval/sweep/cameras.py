@@ -7,13 +7,14 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from motion_lib.errors import InputError
+from protomotions_eval.config import CommaSeparated
 from protomotions_eval.evaluator.jobs import MAX_JOBS
 from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.policies.loading import is_url
 from protomotions_eval.results.result import Result
 from protomotions_eval.sim import choose_device
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
-from protomotions_eval.sweep.config import Listed, SweepKeys
+from protomotions_eval.sweep.config import SweepKeys
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest
 from protomotions_eval.tasks.config import TaskConfig
 from protomotions_eval.tasks.loading import load_chunk_policy, load_task
@@ -27,7 +28,7 @@ _FULL_BATCH = 1024  # Envs with cameras.
 class TaskSweepConfig(SweepKeys, TaskConfig):
     """Every key of `sweep --task`."""
 
-    modes: Annotated[tuple[TaskMode, ...] | None, Listed] = Field(None, min_length=1)
+    modes: Annotated[tuple[TaskMode, ...] | None, CommaSeparated] = Field(None, min_length=1)
     """None: `mode` alone."""
     isaac_scene: None = None
 

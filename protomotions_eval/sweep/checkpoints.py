@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 
 from motion_lib.errors import InputError
 from motion_lib.names import distinct_names
+from motion_lib.paths import user_path
 from protomotions_eval.policies.contract_files import BUILT_IN
 from protomotions_eval.policies.loading import is_url
 from protomotions_eval.remote.link import Link
@@ -26,7 +27,7 @@ def locate(place: str | Path) -> str:
     """
     if is_url(place):
         return ",".join(Link(url).url for url in str(place).split(","))
-    return str(Path(place).expanduser().absolute())
+    return str(user_path(place).absolute())
 
 
 def locate_contract(source: Path | None) -> Path | None:

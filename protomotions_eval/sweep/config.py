@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from protomotions_eval.config import Config
+from protomotions_eval.config import CommaSeparated, Config
 
 MAX_RUNS, MAX_SEEDS = 100_000, 1000
 # They change only the time taken, or results are held to what they lead to: the engine, a mode's ranges, a contract.
@@ -25,13 +25,6 @@ _INCIDENTAL_KEYS = {
 _PLURALS = {"mode": "modes", "seed": "seeds"}
 
 
-def _listed(value: Any) -> Any:
-    """One value, a list, or texts with commas."""
-    items = value if isinstance(value, list | tuple | range) else [value]
-    parts = (map(str.strip, item.split(",")) if isinstance(item, str) else [item] for item in items)
-    return None if value is None else [part for group in parts for part in group]
-
-
 def _as_checkpoints(value: Any) -> Any:
     """YAML reads a label such as 500 as a number, and a mapping stands for `LABEL=PATH` texts."""
     if isinstance(value, dict):
@@ -41,7 +34,6 @@ def _as_checkpoints(value: Any) -> Any:
     return [str(item) if isinstance(item, Path) else item for item in value] if hasattr(value, "__iter__") else value
 
 
-Listed = BeforeValidator(_listed)
 _Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -56,7 +48,7 @@ class SweepKeys(Config):
     """The folder in which `glob` looks. None: the working directory."""
     glob: str | None = None
     """A pattern for more checkpoints, such as `*/model_*.pt`. `**` reaches into all folders."""
-    seeds: Annotated[tuple[_Seed, ...] | None, Listed] = Field(None, min_length=1, max_length=MAX_SEEDS)
+    seeds: Annotated[tuple[_Seed, ...] | None, CommaSeparated] = Field(None, min_length=1, max_length=MAX_SEEDS)
     """None: `seed` alone."""
     fresh_process: bool = False
     """Whether each run gets a process of its own. It changes the time taken and no result."""

@@ -7,13 +7,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from motion_lib.clip import Clip
 from motion_lib.errors import InputError
-from motion_lib.library import MotionLib
+from motion_lib.paths import user_path
+from motion_lib.wording import counted
 from protomotions_eval.config import read_yaml
-from protomotions_eval.motions import Paths
+from protomotions_eval.motions import Motions, is_in_memory
 from protomotions_eval.results.report import write_sweep_report
-from protomotions_eval.results.terminal import console
+from protomotions_eval.results.terminal import cap_note, console
 from protomotions_eval.sweep.config import MAX_RUNS
 from protomotions_eval.sweep.crew import Call, Crew
 from protomotions_eval.sweep.folder import Run, SweepFolder, locked
@@ -26,7 +26,7 @@ from protomotions_eval.sweep.worker import Failure
 
 def run_sweep(
     checkpoints: str | Path | Iterable[str | Path] | Mapping[str, str | Path] | None = None,
-    motions: Paths | MotionLib | list[Clip] | None = None,
+    motions: Motions | None = None,
     *,
     out: str | Path,
     config: str | Path | None = None,
@@ -45,9 +45,8 @@ def run_sweep(
         progress: Whether to print a line for each run as it ends.
         settings: Such keys, which override the file's.
     """
-    is_task = "task" in settings or (config is not None and "task" in read_yaml(Path(config)))
-    in_memory = isinstance(motions, MotionLib) or (isinstance(motions, list) and Clip in map(type, motions))
-    clips: Any = motions if in_memory and not is_task else None
+    is_task = "task" in settings or (config is not None and "task" in read_yaml(config))
+    clips: Any = motions if is_in_memory(motions) and not is_task else None
     given = {"checkpoints": checkpoints, "motions": motions if clips is None else None}
     settings |= {key: value for key, value in given.items() if value is not None}
     make_subject: Callable[[Mapping[str, str]], Subject]
@@ -57,7 +56,7 @@ def run_sweep(
         make_subject = partial(CameraPolicies, TaskSweepConfig.load(config, settings))
     else:
         make_subject = partial(Trackers, SweepConfig.load(config, settings), clips)
-    with locked(Path(out).expanduser()) as folder:
+    with locked(user_path(out)) as folder:
         return _Sweep(make_subject(folder.labels), folder, console().print if progress else lambda line: None).run()
 
 
@@ -124,7 +123,9 @@ class _Sweep:
     def _score(self, crew: Crew, kept: int) -> None:
         calls = self._calls(crew)
         planned, ended = sum(len(call.arguments[1]) for call in calls), 0
-        self._say(f"{planned:,} runs to score, {kept:,} done already, with {crew.machine.engine}")
+        self._say(f"{counted(planned, 'run')} to score, {kept:,} done already, with {crew.machine.engine}")
+        if (cap := self._subject.config.max_steps) is not None:
+            self._say(cap_note(cap))
         for call, answer in crew.run(calls, fresh=self._subject.config.fresh_process):
             if isinstance(answer, Failure):
                 self._fail(call.label, answer.message)

@@ -5,7 +5,6 @@ to stay in step with the results, whenever a kill comes and whichever folders th
 """
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from pydantic import BaseModel
 from motion_lib.errors import InputError
 from protomotions_eval.results import media
 from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, SWEEP_VERSION
-from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result, write_atomically
+from protomotions_eval.results.files import remove_unfinished, save_result, write_atomically
 from protomotions_eval.results.locking import exclusive
 from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
@@ -90,7 +89,6 @@ class SweepFolder:
             (folder / stale).unlink(missing_ok=True)
         media.clear_media(folder)
         if files:
-            prepare_folder(folder / media.FOLDER)
             write_atomically(folder / media.FOLDER, files)
         result.provenance["sweep"]["made_from"] = dict(made_from)
         save_result(result, folder)
@@ -99,7 +97,7 @@ class SweepFolder:
     def save_plan(self, checkpoints: Mapping[str, str], plan: Mapping[str, Any], errors: Mapping[str, str]) -> None:
         content = {"format_version": SWEEP_VERSION, "checkpoints": list(checkpoints), **plan, "errors": dict(errors)}
         content["labels"] = self.labels | dict(checkpoints)
-        write_atomically(self.path, {SWEEP_FILE: (json.dumps(content, indent=2) + "\n").encode()})
+        write_atomically(self.path, {SWEEP_FILE: json.dumps(content, indent=2) + "\n"})
 
     def _find_runs(self) -> Iterator[Run]:
         for summary in sorted(self.path.glob(RUN_SUMMARIES)):
@@ -120,6 +118,5 @@ def locked(path: Path) -> Iterator[SweepFolder]:
     if (path / "summary.json").exists():
         raise InputError(f"{path}: it holds a single result, whose report would be replaced; choose another --out")
     with exclusive(path, "another sweep is writing here; wait for it, or choose another --out"):
-        for unfinished in [*path.glob(f"{STAGING_PREFIX}*"), *path.glob(f"*/*/seed_*/**/{STAGING_PREFIX}*")]:
-            shutil.rmtree(unfinished)
+        remove_unfinished(path, "*/*/seed_*/**")
         yield SweepFolder(path)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from rich import box
 from rich.table import Column, Table
 
+from motion_lib.wording import counted
 from protomotions_eval.results.statistics import wilson_interval
 from protomotions_eval.sweep.folder import Done
 
@@ -59,7 +60,7 @@ class SweepResult:
         whole = {label: by_mode for label, by_mode in self.success.items() if label not in self.errors}
         ranked = sorted(whole, key=lambda label: -sum(success.rate for success in whole[label].values()))
         return [
-            f"Sweep of {len(self.success):,} checkpoints: success with its 95% interval",
+            f"Sweep of {counted(len(self.success), 'checkpoint')}: success with its 95% interval",
             *(f"{label}: error: {message}" for label, message in self.errors.items()),
             *(f"{label}: " + ", ".join(f"{mode} {it}" for mode, it in whole[label].items()) for label in ranked),
         ]

@@ -10,24 +10,26 @@ from pydantic import Field
 from motion_lib.clip import Clip
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
+from protomotions_eval.config import CommaSeparated
 from protomotions_eval.env.tracking import check_contract
 from protomotions_eval.env.variations import Mode
 from protomotions_eval.evaluator.config import Trial
-from protomotions_eval.motions import MotionsConfig, load_motions
+from protomotions_eval.motions import MotionsConfig, as_library, load_motions
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
+from protomotions_eval.rendering.looks import mesh_folder
 from protomotions_eval.replays.videos import MAX_VIDEOS, add_videos
 from protomotions_eval.results.result import Result
 from protomotions_eval.scoring import ScoreConfig, Scorer
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
-from protomotions_eval.sweep.config import Listed, SweepKeys
+from protomotions_eval.sweep.config import SweepKeys
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, digest_of
 
 
 class SweepConfig(SweepKeys, ScoreConfig):
     """Every key of `sweep`: the same in YAML, on the command line and in Python."""
 
-    modes: Annotated[tuple[Mode, ...] | None, Listed] = Field(None, min_length=1)
+    modes: Annotated[tuple[Mode, ...] | None, CommaSeparated] = Field(None, min_length=1)
     """None: `mode` alone."""
     contracts: dict[str, Path] = Field(default_factory=dict)
     """By label or pattern of labels, the first that fits. Other checkpoints get `contract`."""
@@ -54,11 +56,9 @@ class Trackers(Subject):
         places = {
             "motions": tuple(Path(locate(path)) for path in config.motions or ()) if clips is None else None,
             "robot": config.robot and Path(locate(config.robot)),
-            "meshes": config.meshes and Path(locate(config.meshes)),
+            "meshes": config.meshes and mesh_folder(config.meshes),
         }
         self.config = config.model_copy(update=places)
-        if self.config.meshes is not None and not self.config.meshes.is_dir():
-            raise InputError(f"{config.meshes}: no such folder; give the one that has the G1's STL files")
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_clips", "_robot")}
@@ -68,12 +68,12 @@ class Trackers(Subject):
         return self.config.decisive(but) | {"robot": self._robot.identity | {"model": None}}  # Its file may move.
 
     def read_inputs(self, control_fps: float) -> Inputs:
-        config, library = self.config, self._clips
-        if library is None:
+        config = self.config
+        if self._clips is None:
             settings = config.clip_settings()
             library = load_motions(config.motions or (), control_fps=control_fps, robot=self._robot, **settings)
-        elif not isinstance(library, MotionLib):
-            library = MotionLib(library, control_fps, self._robot)
+        else:
+            library = as_library(self._clips, control_fps, self._robot)
         digest = digest_of("\n".join(f"{clip.digest} {clip.name}" for clip in library.clips))
         return Inputs(library, digest, len(library) * config.repeats)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from protomotions_eval.evaluator.config import CommaSeparated
+from protomotions_eval.config import CommaSeparated
 from protomotions_eval.evaluator.metrics import METRICS
 from protomotions_eval.policies.loading import is_url
 from protomotions_eval.sim import SimConfig

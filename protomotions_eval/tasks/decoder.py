@@ -10,6 +10,7 @@ from torch import nn
 
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.formats.onnx import load_model, metadata
+from motion_lib.paths import user_path
 from protomotions_eval.policies.contract import Contract, Term
 from protomotions_eval.policies.contract_files import load_contract
 from protomotions_eval.policies.loading import load_policy
@@ -48,7 +49,7 @@ class _TokenFirst(nn.Module):
 
 def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
     """Pose, scales and gains come from the file's metadata, and a contract file without `observations` amends them."""
-    path = path.expanduser()
+    path = user_path(path)
     with blamed_on(path):
         model, joints = load_model(path), len(robot.joint_names)
         shapes, size = list(input_shapes(model).values()), LATENT_SIZE + _HISTORY * (6 + 3 * joints)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from motion_lib.errors import InputError
+from motion_lib.paths import user_path
 from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.policies.loading import is_url
 from protomotions_eval.tasks.task import Task
@@ -51,7 +52,7 @@ def load_chunk_policy(
         if task.expert is None:
             raise InputError(f"task {task.name} has no scripted expert; give a LeRobot checkpoint's folder or a URL")
         return task.expert(task)
-    folder = Path(sources[0]).expanduser()
+    folder = user_path(sources[0])
     if folder.is_file():
         raise InputError(f"{folder}: it is a file; give {_SOURCES}, and a tracker as --tracker")
     if not folder.is_dir():

@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from protomotions_eval.config import CommaSeparated
 from protomotions_eval.env.variations import Mode
-from protomotions_eval.evaluator.config import CommaSeparated, Trial
+from protomotions_eval.evaluator.config import Trial
 
 Lighting = Literal["nominal", "dim", "bright", "tinted", "side"]
 

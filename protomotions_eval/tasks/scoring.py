@@ -17,8 +17,7 @@ from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.policies.chunks import ChunkPolicy
 from protomotions_eval.policies.loading import load_policy
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.results.files import prepare_folder
-from protomotions_eval.results.publishing import publish
+from protomotions_eval.results.publishing import claim_folder, publish
 from protomotions_eval.results.result import Result, Verdicts
 from protomotions_eval.results.terminal import progress_bar
 from protomotions_eval.runtime.state import makes_state
@@ -67,8 +66,7 @@ def score_task(
     with progress_bar(progress) as update:
         scorer = TaskScorer(options, on_progress=update, task=task)
         policy = policy if isinstance(policy, ChunkPolicy) else scorer.load(policy)
-        if out is not None:
-            prepare_folder(Path(out))
+        out = None if out is None else claim_folder(out)
         result = scorer.score(policy, on_episode)
     if out is not None:
         scorer.save(result, out)
@@ -142,8 +140,8 @@ class TaskScorer:
         index = next((index for index, latest in self._results.items() if latest is result), None)
         if index is None:
             raise InputError("only the latest policy's episodes are kept; save a result before scoring the next")
-        add_media = partial(self._audience.galleries[index].write, Path(folder))
-        publish(result, Path(folder), add_media if self.config.media else None)
+        folder = claim_folder(folder)
+        publish(result, folder, partial(self._audience.galleries[index].write, folder) if self.config.media else None)
 
     @makes_state
     def evaluator(self, policy: ChunkPolicy) -> TaskEvaluator:

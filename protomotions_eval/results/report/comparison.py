@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from motion_lib.errors import InputError
+from motion_lib.paths import user_path
 from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, find_checkpoints
 from protomotions_eval.results.files import write_atomically
 from protomotions_eval.results.ranking import Comparison, paired, rank
@@ -15,6 +16,7 @@ from protomotions_eval.results.report.page import COLOURS, PAGE, link, media_of,
 from protomotions_eval.results.report.result import write_report
 from protomotions_eval.results.report.table import MAX_ROWS, Table
 
+COMPARISON_FILE = "comparison.json"
 _TABLE_CHECKPOINTS = 12
 
 
@@ -23,7 +25,7 @@ def write_sweep_report(out: str | Path) -> Path:
 
     A checkpoint that broke, is unfinished or cannot be compared with the others is listed with the reason.
     """
-    out = Path(out)
+    out = user_path(out)
     if not (out / SWEEP_FILE).exists():
         raise InputError(f"{out}: it has no {SWEEP_FILE}; give a folder that `sweep` wrote")
     comparison = rank(find_checkpoints([out]), refuse=False)
@@ -69,7 +71,7 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
         table=_clip_table(comparison, labels, "Episode" if task else "Clip") if len(labels) > 1 else None,
     )
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
-    write_atomically(folder, {"comparison.json": text.encode(), PAGE: page})
+    write_atomically(folder, {COMPARISON_FILE: text, PAGE: page})
     return folder / PAGE
 
 

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from motion_lib.wording import counted
 from protomotions_eval.results.media import FOLDER, read_media
 
 PAGE = "report.html"
@@ -109,10 +110,6 @@ def _ends(span: list[float]) -> list[str]:
     return [_number(round(end, digits) + 0.0) for end in span]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
@@ -133,7 +130,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"style": style, "script": script, "policy": policy}
-    environment.filters |= {"percent": _percent, "points": _points, "number": _number, "count": _count, "ends": _ends}
+    environment.filters |= {"percent": _percent, "points": _points, "number": _number, "count": counted, "ends": _ends}
     environment.filters["at"] = lambda share: f"{100 * share:.2f}%"  # A place in a drawing.
     environment.filters["pretty"] = lambda content: json.dumps(content, indent=2, ensure_ascii=False)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from motion_lib.paths import user_path
 from protomotions_eval.results.files import write_atomically
 from protomotions_eval.results.report.failures import failure_charts
 from protomotions_eval.results.report.page import PAGE, media_of, render, sensitivity_plots
@@ -23,7 +24,7 @@ def write_report(folder: str | Path, result: Result | StoredResult | None = None
     Args:
         result: The folder's result, if it is still in memory. None: it is read.
     """
-    folder = Path(folder)
+    folder = user_path(folder)
     stored = StoredResult.of(result) if isinstance(result, Result) else result or load_result(folder)
     summary, columns, origin = stored.summary, stored.columns, stored.summary["provenance"]
     clips = np.unique(columns["clip_sha256"], return_inverse=True)[1]

@@ -1,0 +1,5 @@
+"""Pieces of messages."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
