@@ -66,4 +66,5 @@ def _overhead_camera(episode: Episode) -> Camera:
     centre = (points.min(axis=0) + points.max(axis=0)) / 2
     radius = float(np.hypot(np.linalg.norm(points - centre, axis=1).max(), _MARGIN))
     model = models.overhead_model(episode.task, centre, radius)
-    return Camera(model, episode.task.scene, _OVERHEAD_SIZE, episode.pilot.camera.device)
+    head = episode.pilot.camera
+    return Camera(model, episode.task.scene, _OVERHEAD_SIZE, head.device, head.threads)
