@@ -44,7 +44,11 @@ def library_of(real: pe.MotionLib, steps: np.ndarray) -> pe.MotionLib:
     """Windows of the real clips. One that reaches its clip's end goes on backwards, so any length can be cut."""
     rng, starts = np.random.default_rng(0), np.cumsum(steps + 1) - (steps + 1)
     sources = rng.choice(len(real), len(steps), p=real.steps / real.steps.sum())
-    firsts = rng.integers(0, 2 * real.steps[sources])
+    firsts, drawing = np.zeros_like(steps), np.ones(len(steps), bool)
+    while drawing.any():  # Until no two are the same.
+        firsts[drawing] = rng.integers(0, 2 * real.steps[sources[drawing]])
+        drawing[:] = True
+        drawing[np.unique([sources, firsts, steps], axis=1, return_index=True)[1]] = False
     qpos = np.empty((steps.sum() + len(steps), real.qpos.shape[1]), np.float32)
 
     def cut(i: int) -> ClipInfo:

@@ -76,20 +76,15 @@ class MotionLib:
         steps: [clips], control steps to play each clip, one less than its frames.
         weights: float64 [clips], initial sampling weights. Duplicates share the largest of theirs.
         skipped: Why each file that the user chose to go on without could not be used.
+        file: The packed library whose frames these are, mapped and not read. None: they are in memory.
     """
 
     skipped: tuple[str, ...] = ()
+    file: Path | None = None
 
     def __init__(self, clips: Iterable[Clip | StoredClip], fps: float, skeleton: Skeleton | None = None) -> None:
-        by_content = defaultdict(list)
-        for clip in clips:
-            stored = clip if isinstance(clip, StoredClip) else _store(clip, fps, skeleton)
-            by_content[stored.info.digest].append(stored)
-        if not by_content:
-            raise InputError("there are no clips to score; give at least one")
-
-        distinct = sorted(map(_merged, by_content.values()), key=lambda clip: (clip.info.name, clip.info.digest))
-        infos, poses, velocities, weights = zip(*distinct, strict=True)
+        stored = (clip if isinstance(clip, StoredClip) else _store(clip, fps, skeleton) for clip in clips)
+        infos, poses, velocities, weights = zip(*distinct(stored), strict=True)
         if len({qpos.shape[1] for qpos in poses}) > 1:
             raise InputError("the clips differ in their number of joints; give clips of one robot")
         no_qvel = np.empty((0, poses[0].shape[1] - 1), np.float32)
@@ -134,6 +129,16 @@ class MotionLib:
         frames = self.steps + 1
         self.starts = np.cumsum(frames) - frames
         self.qvel_starts = np.where(has_qvel, np.cumsum(frames * has_qvel) - frames, -1)
+
+
+def distinct(clips: Iterable[StoredClip]) -> list[StoredClip]:
+    """One of each content, in a library's order."""
+    by_content = defaultdict(list)
+    for clip in clips:
+        by_content[clip.info.digest].append(clip)
+    if not by_content:
+        raise InputError("there are no clips to score; give at least one")
+    return sorted(map(_merged, by_content.values()), key=lambda clip: (clip.info.name, clip.info.digest))
 
 
 def _store(clip: Clip, fps: float, skeleton: Skeleton | None) -> StoredClip:

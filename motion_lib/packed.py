@@ -64,7 +64,9 @@ def open_packed(path: Path) -> tuple[MotionLib, tuple[str, ...]]:
         ClipInfo(str(name), digest, path, tuple(map(str, aliases)), defects, reading, Entry.model_construct(clip=name))
         for name, digest, aliases, defects, reading in index.clips
     ]
-    return MotionLib.from_tables(clips, tables, index.fps), index.joint_names
+    library = MotionLib.from_tables(clips, tables, index.fps)
+    library.file = path
+    return library, index.joint_names
 
 
 def _map_arrays(path: Path) -> dict[str, np.ndarray]:

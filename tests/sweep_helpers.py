@@ -72,8 +72,8 @@ def _take(name):
     return True
 
 
-def sweep(checkpoints=("first.onnx", "second.onnx"), out="out", **settings):
-    return run_sweep(checkpoints, "clips", out=out, custom_metrics={"trap": trap}, **SETTINGS | settings)
+def sweep(checkpoints=("first.onnx", "second.onnx"), out="out", motions="clips", **settings):
+    return run_sweep(checkpoints, motions, out=out, custom_metrics={"trap": trap}, **SETTINGS | settings)
 
 
 def all_rows(folder):

@@ -399,3 +399,27 @@ def test_real_trackers_of_three_contracts_share_a_sweep(data):
     pe.score(checkpoints["twist2"], data / "twist2/pkl", out="alone", contract="twist2", **settings)
     assert (result.errors, len(np.unique(list(all_rows("out").values())))) == ({}, 3)
     assert all_rows("out")["twist2/nominal/seed_0"] == all_rows("alone")["."]
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_only_workers_on_this_machine_open_a_packed_library_themselves(monkeypatch, is_local):
+    pe.pack("clips", "all.motionlib", fps=50, quat_order="wxyz")
+    monkeypatch.setattr(trackers.Trackers, "has_local_workers", is_local)
+    opened = count_calls(monkeypatch, trackers, "open_packed")
+    sweep(out="loose")
+    assert not opened
+    sweep(motions="all.motionlib")
+    assert bool(opened) == is_local
+    assert all_rows("out") == all_rows("loose")
+
+
+def test_a_packed_library_that_is_replaced_during_the_sweep_is_an_error(monkeypatch):
+    def pack(**settings):
+        return pe.pack("clips", "all.motionlib", fps=50, quat_order="wxyz", **settings)
+
+    pack()
+    load = trackers.load_motions
+    monkeypatch.setattr(trackers, "load_motions", lambda *args, **keys: (load(*args, **keys), pack(trim_end=1))[0])
+    errors = sweep(motions="all.motionlib").errors
+    assert all("all.motionlib: it changed during the sweep" in errors[label] for label in ("first", "second"))
+    assert not all_rows("out")

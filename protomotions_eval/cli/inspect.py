@@ -9,7 +9,7 @@ from motion_lib.errors import refuse_files
 from protomotions_eval.cli.settings import add_clip_arguments, clip_settings
 
 if TYPE_CHECKING:
-    from motion_lib.library import MotionLib
+    from motion_lib.library import StoredClip
 
 _FORMAT_VERSION = 1
 
@@ -20,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from motion_lib.library import MotionLib
+    from motion_lib.library import distinct
     from protomotions_eval.motions import inspect_motions
 
     found = inspect_motions(arguments.paths, **clip_settings(arguments))
     has_rows = found.clips or not found.problems
-    clips = _rows(MotionLib(found.clips, arguments.control_fps)) if has_rows else []
+    clips = _rows(distinct(found.clips), arguments.control_fps) if has_rows else []
     passed_over = [str(path) for path in dict.fromkeys(found.passed_over)]
     if arguments.json:
         report = {"clips": clips, "bad_files": found.problems, "not_clips": passed_over}
@@ -38,19 +38,19 @@ def run(arguments: argparse.Namespace) -> None:
         refuse_files(found.problems, bool(clips))
 
 
-def _rows(library: "MotionLib") -> list[dict[str, Any]]:
+def _rows(clips: list["StoredClip"], fps: float) -> list[dict[str, Any]]:
     return [
         {
             "name": clip.name,
             "source": str(clip.source),
-            "seconds": steps / library.fps,
-            "weight": weight,
+            "seconds": (len(qpos) - 1) / fps,
+            "weight": float(weight),
             "reading": clip.reading,
             "duplicates": list(clip.aliases),
             "defects": dict(clip.defects),
             "sha256": clip.digest,
         }
-        for clip, steps, weight in zip(library.clips, library.steps.tolist(), library.weights.tolist(), strict=True)
+        for clip, qpos, _, weight in clips
     ]
 
 

@@ -67,8 +67,9 @@ def ray_workers(subject: Subject) -> Iterator[tuple[Callable[[], RayWorker], int
     if ":" in (config.device or ""):
         raise InputError(f"Ray hands out the GPUs, so {config.device} cannot be; use CUDA_VISIBLE_DEVICES to choose")
     with ExitStack() as stack:
+        subject.has_local_workers = not ray.is_initialized() and config.ray in (None, "local")
         if not ray.is_initialized():
-            stack.enter_context(local_cluster() if config.ray in (None, "local") else _connection(config.ray))
+            stack.enter_context(local_cluster() if subject.has_local_workers else _connection(config.ray))
         machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         on_gpu = config.sim != "mujoco" and config.device != "cpu" and any(it.get("GPU") for it in machines)
         if config.device == "cuda" and not on_gpu:

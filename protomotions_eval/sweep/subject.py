@@ -44,12 +44,14 @@ class Subject(ABC):
         trials: Each has a `seed` and a `mode`, which has a `name`.
         checkpoints: Each one's place by its label.
         max_episodes: The most that one scorer's trials may have together.
+        has_local_workers: Whether all run on the driver's machine, and so can open its files.
     """
 
     config: Any
     trials: Sequence[Any]
     checkpoints: Mapping[str, str]
     max_episodes = MAX_JOBS
+    has_local_workers = True
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

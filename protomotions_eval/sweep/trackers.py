@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from motion_lib.clip import Clip
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
+from motion_lib.packed import open_packed
 from protomotions_eval.config import CommaSeparated
 from protomotions_eval.env.tracking import check_contract
 from protomotions_eval.env.variations import Mode
@@ -39,6 +40,20 @@ class SweepConfig(SweepKeys, ScoreConfig):
     """A folder of Unitree's STL files for the G1 in the videos."""
     save_rollouts: None = None
     isaac_scene: None = None
+
+
+class _Packed(NamedTuple):
+    """Stands in for a library that workers can map. To send its gigabytes would take longer than to score them."""
+
+    file: Path
+    digest: str
+
+    def open(self) -> MotionLib:
+        with blamed_on(self.file):
+            library, _ = open_packed(self.file)
+            if _digest_with_names(library) != self.digest:
+                raise InputError("it changed during the sweep; sweep a copy of it")
+        return library
 
 
 class Trackers(Subject):
@@ -74,8 +89,9 @@ class Trackers(Subject):
             library = load_motions(config.motions or (), control_fps=control_fps, robot=self._robot, **settings)
         else:
             library = as_library(self._clips, control_fps, self._robot)
-        digest = digest_of("\n".join(f"{clip.digest} {clip.name}" for clip in library.clips))
-        return Inputs(library, digest, len(library) * config.repeats)
+        digest = _digest_with_names(library)
+        content = _Packed(library.file, digest) if library.file and self.has_local_workers else library
+        return Inputs(content, digest, len(library) * config.repeats)
 
     def open(self, label: str) -> tuple[Policy, Identity]:
         policy = load_policy(self.checkpoints[label], self._contracts[label])
@@ -87,11 +103,15 @@ class Trackers(Subject):
             check_contract(policy.contract, self.config.load_robot())
         return identity
 
-    def make_scorer(self, content: MotionLib, trials: Sequence[Trial], on_progress: Any) -> Scorer:
-        return Scorer(content, self.config, trials, on_progress)
+    def make_scorer(self, content: MotionLib | _Packed, trials: Sequence[Trial], on_progress: Any) -> Scorer:
+        return Scorer(content.open() if isinstance(content, _Packed) else content, self.config, trials, on_progress)
 
     def add_media(self, scorer: Scorer, policy: Policy, result: Result, folder: Path) -> None:
         add_videos(policy, scorer.motion_lib, self.config, result, folder, self.config.videos, self.config.meshes)
+
+
+def _digest_with_names(library: MotionLib) -> str:
+    return digest_of("\n".join(f"{clip.digest} {clip.name}" for clip in library.clips))
 
 
 def _contracts(config: SweepConfig, labels: list[str]) -> dict[str, Path | None]:
