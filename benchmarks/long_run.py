@@ -42,7 +42,7 @@ def main() -> None:
             trainer.agent.train_epoch()
             started = time.perf_counter()
             assert trainer.evaluations[0](epoch) is not None
-            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
             rows.append(
                 (
                     time.perf_counter() - started,

@@ -21,17 +21,20 @@ CLIPS = [swaying(0, 15, rise=3.5), swaying(1, 7), swaying(2, 5)]
 class NoiseEnv:
     """It draws from every global generator, so that training notices if one of them is disturbed."""
 
-    num_envs, num_actions, max_episode_length, device, cfg = 8, JOINTS, 10, "cpu", None
+    num_envs, num_actions, max_episode_length, cfg = 8, JOINTS, 10, None
+
+    def __init__(self, device="cpu"):
+        self.device = device
 
     def get_observations(self):
         shift = random.random() + np.random.random()
-        return TensorDict({"actor": shift + 3 * torch.randn(self.num_envs, WIDTH)}, [self.num_envs])
+        return TensorDict({"actor": shift + 3 * torch.randn(self.num_envs, WIDTH, device=self.device)}, [self.num_envs])
 
     def step(self, actions):
-        return self.get_observations(), -actions.square().mean(1), torch.zeros(self.num_envs), {}
+        return self.get_observations(), -actions.square().mean(1), actions.new_zeros(self.num_envs), {}
 
 
-def make_runner(folder, seed=0, kind=OnPolicyRunner, **actor):
+def make_runner(folder, seed=0, kind=OnPolicyRunner, device="cpu", **actor):
     network = {"class_name": "MLPModel", "hidden_dims": [16], "activation": "elu", "obs_normalization": True}
     settings = {
         "num_steps_per_env": 4,
@@ -43,7 +46,7 @@ def make_runner(folder, seed=0, kind=OnPolicyRunner, **actor):
     }
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(seed)
-    return kind(NoiseEnv(), copy.deepcopy(settings), folder and str(folder))
+    return kind(NoiseEnv(device), copy.deepcopy(settings), folder and str(folder), device)
 
 
 def hooked(runner, clips=CLIPS, **settings):

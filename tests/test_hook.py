@@ -73,6 +73,20 @@ def test_training_is_the_same_with_and_without_the_hook(tmp_path, monkeypatch, a
     assert train("control", evaluate_carelessly) != plain
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("actor", ACTORS)
+def test_on_a_gpu_it_leaves_no_trace_and_its_graphs_follow_the_actor(tmp_path, actor):
+    plain = make_runner(None, device="cuda:0", **ACTORS[actor])
+    plain.learn(4)
+    runner = make_runner(tmp_path, device="cuda:0", **ACTORS[actor])
+    hook = hooked(runner, every=1, on_weights=ignore, sim="warp")
+    runner.learn(4)
+    assert trained_state(runner) == trained_state(plain)
+    assert hook.evaluator.env.device.type == "cuda" and hook.result.provenance["repeatable"]
+    assert len({error for _, error in curve(runner, "eval/joint_error/mean")}) == 4
+    assert rows(hook.result) == rows(pe.score(pe.Policy(ActorCopy(plain.alg.get_policy()), CONTRACT), CLIPS))
+
+
 def test_it_logs_the_score_of_each_checkpoint_and_hands_over_the_weights(tmp_path):
     runner, handed, batches = make_runner(tmp_path), [], set()
     hook = hooked(runner, on_weights=handed.append, shrink=False)
