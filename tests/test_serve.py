@@ -67,6 +67,14 @@ def test_a_served_tracker_gives_the_rows_that_it_gives_in_process(make):
         assert served.provenance[key] == expected.provenance[key]
 
 
+def test_a_step_sends_only_the_rows_of_its_envs():
+    with serving(mlp_policy(), device="cpu") as url:
+        policy, sent = pe.load_policy(url), []
+        policy.register_forward_pre_hook(lambda _, inputs: sent.append(len(inputs[0])))
+        pe.score(policy, mixed_clips(3), sim="mujoco", max_steps=4, shrink=False)
+    assert sent[-4:] == [3] * 4
+
+
 def test_the_commands_serve_and_score_a_file(tmp_path):
     save_library(pe.MotionLib(mixed_clips(3), 50.0), pe.g1().joint_names, tmp_path / "a.motionlib")
 

@@ -13,6 +13,8 @@ from protomotions_eval.remote.link import Link
 class RemoteTracker(Policy):
     """Has the contract and the digest of the policy that the server loaded."""
 
+    pads_itself = True
+
     def __init__(self, url: str, timeout: float | None = None) -> None:
         link = Link(url, timeout)
         served = link.describe()

@@ -40,6 +40,8 @@ def fixed_arithmetic(device: torch.device) -> Iterator[None]:
 class RowwiseCall:
     """Writes `function(*inputs)` into `outputs`. All tensors are [envs, ...]. Call it inside `fixed_arithmetic`.
 
+    A function whose `pads_itself` is set, as a server's, is spared the padding.
+
     Attributes:
         repeatable: False once the function is seen to round a row differently by its place in the batch.
     """
@@ -55,6 +57,7 @@ class RowwiseCall:
         self._rows = ROWS_PER_CALL[inputs[0].device.type]
         self._starts = range(0, len(inputs[0]), self._rows)
         self._padded = [tensor.new_zeros((len(self._starts) * self._rows, *tensor.shape[1:])) for tensor in inputs]
+        self._end = len(inputs[0] if getattr(function, "pads_itself", False) else self._padded[0])
         self._capturable: bool | None = None
 
     def __call__(self) -> None:
@@ -78,7 +81,7 @@ class RowwiseCall:
     @torch.no_grad()
     def _run_share(self, starts: range) -> None:
         for start in starts:
-            rows = slice(start, start + self._rows)
+            rows = slice(start, min(start + self._rows, self._end))
             results = self._function(*(padded[rows] for padded in self._padded))
             for output, result in zip(self._outputs, results, strict=True):
                 output[rows] = result[: len(output) - start]
