@@ -61,19 +61,19 @@ def score(
         meshes: A folder of Unitree's STL files for the G1 in the videos.
         settings: `ScoreConfig` keys, which override the file's.
     """
-    film = _filming(videos, meshes, out)
+    film = _filming(videos, meshes, out, progress)
     policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
     out = None if out is None else claim_folder(out)
     with progress_bar(progress) as update:
         result = Scorer(motion_lib, options, on_progress=update).score(policy)
     if out is not None:
-        publish(
-            result, out, partial(film, policy, motion_lib, options, result, out, progress=progress) if film else None
-        )
+        publish(result, out, partial(film, policy, motion_lib, options, result, out) if film else None)
     return result
 
 
-def _filming(videos: int, meshes: str | Path | None, out: str | Path | None) -> Callable[..., object] | None:
+def _filming(
+    videos: int, meshes: str | Path | None, out: str | Path | None, progress: bool
+) -> Callable[..., object] | None:
     """Checks the request before the run, and imports the renderer only if there is one."""
     if not videos:
         return None
@@ -82,7 +82,7 @@ def _filming(videos: int, meshes: str | Path | None, out: str | Path | None) -> 
 
     if out is None or not 0 < videos <= MAX_VIDEOS:
         raise InputError(f"videos needs a folder (out) and a number from 0 to {MAX_VIDEOS:,}")
-    return partial(add_videos, count=videos, meshes=None if meshes is None else mesh_folder(meshes))
+    return partial(add_videos, count=videos, meshes=None if meshes is None else mesh_folder(meshes), progress=progress)
 
 
 class Scorer:

@@ -41,39 +41,43 @@ def main(argv: Sequence[str] | None = None) -> int:
         # imported and again at the exit, would double the time of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
-    parser = _Parser(prog="protomotions-eval", description="Evaluate humanoid motion trackers.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     try:
-        arguments, extra = parser.parse_known_args(argv)
-        if extra:
-            hint = (
-                " (clips follow --motions)" if getattr(arguments, "motions", ()) is None and extra[0][:1] != "-" else ""
-            )
-            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(extra)}{hint}")
+        arguments = _parse(argv)
         _COMMANDS[arguments.command].run(arguments)
     except InputError as error:
         return _fail(str(error), status=2)
     except OSError as error:
         if _NO_SPACE.search(str(error)):
-            return _fail(
-                f"the disk is full ({error}); free some space or choose another --out. {_what_is_left(error)}", status=1
-            )
+            return _cut_short(f"the disk is full ({error}); free some space or choose another --out", error, status=1)
         return _fail(str(error), status=1)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
             raise
         cause = re.split(r"\. |\n", str(error))[0] or "on the host"
-        return _fail(f"out of memory ({cause}); lower --num-envs or give fewer clips. {_what_is_left(error)}", status=1)
+        return _cut_short(f"out of memory ({cause}); lower --num-envs or give fewer clips", error, status=1)
     except KeyboardInterrupt as error:
-        return _fail(f"interrupted. {_what_is_left(error)}", status=130)
+        return _cut_short("interrupted", error, status=130)
     return 0
 
 
-def _what_is_left(error: BaseException) -> str:
-    return " ".join(getattr(error, "__notes__", ["Earlier results and checkpoints are intact."]))
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="protomotions-eval", description="Evaluate humanoid motion trackers.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    arguments, extra = parser.parse_known_args(argv)
+    if extra:
+        may_be_clips = getattr(arguments, "motions", ()) is None and not extra[0].startswith("-")
+        hint = " (clips follow --motions)" if may_be_clips else ""
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(extra)}{hint}")
+    return arguments
+
+
+def _cut_short(message: str, error: BaseException, status: int) -> int:
+    """Says what is left on disk. Where that is not as it was, the error has a note."""
+    left = getattr(error, "__notes__", ["Earlier results and checkpoints are intact."])
+    return _fail(f"{message}. {' '.join(left)}", status)
 
 
 def _fail(message: str, status: int) -> int:

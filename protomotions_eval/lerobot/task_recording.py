@@ -40,7 +40,7 @@ def record_task(
         video: Whether pictures are stored as video, which is smaller and lossy, instead of as PNG.
         settings: The other arguments of `score_task`.
     """
-    if settings.get("config") is None or "seed" not in read_yaml(Path(settings["config"])):
+    if settings.get("config") is None or "seed" not in read_yaml(settings["config"]):
         settings.setdefault("seed", DEMONSTRATION_SEED)
     ended: list[Episode] = []  # Without their rows.
     with drafting(out) as draft:

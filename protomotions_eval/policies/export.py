@@ -17,7 +17,7 @@ from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.foreign_yaml import known_layout
 from protomotions_eval.policies.onnx_module import OnnxModule
-from protomotions_eval.results.files import prepare_folder, write_atomically
+from protomotions_eval.results.files import write_atomically
 
 METADATA_KEY = "protomotions-eval/policy"
 _INPUTS, _OUTPUTS = ("obs", "context"), ("actions", "next_context")
@@ -40,7 +40,6 @@ def export_policy(checkpoint: str | Path, out: str | Path) -> None:
     with blamed_on(checkpoint):
         saved = Checkpoint.read(checkpoint)
         policy = saved.policy()
-    prepare_folder(out.parent)
 
     example = tuple(torch.zeros(1, width) for width in (saved.header.observation_size, policy.context_size) if width)
     inputs, outputs = _INPUTS[: len(example)], _OUTPUTS[: len(example)]

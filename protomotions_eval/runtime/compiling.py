@@ -13,6 +13,7 @@ import warp as wp
 from protomotions_eval.runtime.kernels import BLOCK_DIM
 
 _MAX_THREADS = 8  # Each parses Warp's headers anew, and holds a compiler's memory.
+_one_rehearsal = threading.Lock()  # A second would save the first one's stand-in as the original.
 
 Variant = tuple[wp.Module, int]
 """A module and a block size, which is compiled into it."""
@@ -37,7 +38,8 @@ def variants_of(work: Callable[[], None], device: torch.device) -> list[Variant]
 
     No kernel runs, since Warp skips a launch whose module does not load. The capture holds back copies and loops.
     """
-    variants, load, caller = [], wp.Module.load, threading.get_ident()
+    variants: list[Variant] = []
+    caller = threading.get_ident()
 
     def note(module: wp.Module, device: wp.Device, block_dim: int | None = None, *rest: Any, **named: Any) -> Any:
         # Without a block size it is no launch, but a question about the compiled kernel.
@@ -46,6 +48,8 @@ def variants_of(work: Callable[[], None], device: torch.device) -> list[Variant]
         variants.append((module, block_dim))
         return None
 
-    with mock.patch.object(wp.Module, "load", note), wp.ScopedCapture(str(device), force_module_load=False):
-        work()
+    with _one_rehearsal:
+        load = wp.Module.load
+        with mock.patch.object(wp.Module, "load", note), wp.ScopedCapture(str(device), force_module_load=False):
+            work()
     return variants
