@@ -165,7 +165,7 @@ def test_the_commands_train_with_validation_and_score(isaaclab, tmp_path, capfd)
     (tmp_path / "train.yaml").write_text(json.dumps(settings))
     shared = ["--sim", isaaclab, "--motions", str(tmp_path / "seen.csv"), "--fps", "50", "--quat-order", "xyzw"]
     assert not main(["train", str(tmp_path / "train.yaml"), "--out", str(tmp_path / "run"), *shared])
-    assert capfd.readouterr().out.count("success 100.0% / 100.0%") == 2
+    assert capfd.readouterr().out.count("success 100.0%, validation 100.0%") == 2
 
     policy = str(tmp_path / "run/last.safetensors")
     assert not main(["score", policy, "--mode", "execution", "--out", str(tmp_path / "result"), *shared])

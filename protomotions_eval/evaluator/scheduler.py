@@ -15,7 +15,7 @@ from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
 
 # On an H100 the time of a step follows the env count down to the first of these, and falls slowly to the second.
 _FILLS_A_GPU, _FEWEST_ON_A_GPU = 2048, 2
-# Seconds there: to build and record a batch, and what each env and each doubling of the envs adds to a step.
+# Seconds there: a bound on building and recording a batch, and what each env and each doubling adds to a step.
 _RECORDING, _EACH_ENV, _EACH_DOUBLING = 0.15, 0.83e-6, 0.07e-3
 # Past this many constraint rows MuJoCo Warp takes another GPU solver, which rounds differently.
 _ROWS_OF_ONE_SOLVER = 512
