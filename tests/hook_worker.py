@@ -13,7 +13,7 @@ from tensordict import TensorDict
 
 from protomotions_eval.hosts.hook import hook_rsl_rl
 from tests.helpers import JOINTS, rows, swaying
-from tests.policy_writers import CONTRACT, WIDTH
+from tests.policy_writers import CONTRACT, WIDTH, runner_settings
 
 CLIPS = [swaying(0, 15, rise=3.5), swaying(1, 7), swaying(2, 5)]
 
@@ -35,18 +35,9 @@ class NoiseEnv:
 
 
 def make_runner(folder, seed=0, kind=OnPolicyRunner, device="cpu", **actor):
-    network = {"class_name": "MLPModel", "hidden_dims": [16], "activation": "elu", "obs_normalization": True}
-    settings = {
-        "num_steps_per_env": 4,
-        "save_interval": 2,
-        "obs_groups": {"actor": ["actor"], "critic": ["actor"]},
-        "algorithm": {"class_name": "PPO", "num_learning_epochs": 1, "num_mini_batches": 1},
-        "actor": network | {"distribution_cfg": {"class_name": "GaussianDistribution"}} | actor,
-        "critic": network,
-    }
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(seed)
-    return kind(NoiseEnv(device), copy.deepcopy(settings), folder and str(folder), device)
+    return kind(NoiseEnv(device), copy.deepcopy(runner_settings(actor)), folder and str(folder), device)
 
 
 def hooked(runner, clips=CLIPS, **settings):

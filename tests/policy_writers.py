@@ -199,6 +199,19 @@ def under(prefix, tensors):
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
+def runner_settings(actor=(), group="actor", hidden=(16,), **changes):
+    """For a real rsl_rl runner that trains briefly."""
+    mlp = {"class_name": "MLPModel", "hidden_dims": list(hidden), "activation": "elu", "obs_normalization": True}
+    return {
+        "num_steps_per_env": 4,
+        "save_interval": 2,
+        "obs_groups": {"actor": [group], "critic": [group]},
+        "algorithm": {"class_name": "PPO", "num_learning_epochs": 1, "num_mini_batches": 1},
+        "actor": mlp | {"distribution_cfg": {"class_name": "GaussianDistribution"}} | dict(actor),
+        "critic": mlp,
+    } | changes
+
+
 def rsl_rl_run(folder, version=5, env=None, **agent):
     """Version 5 as mjlab runs it, and the older ones as Isaac Lab does."""
     normaliser, layers = normalised(MUJOCO if version == 5 else ISAAC)

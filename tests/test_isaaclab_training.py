@@ -8,7 +8,7 @@ import torch
 import protomotions_eval as pe
 from tests.clip_writers import write_npz
 from tests.helpers import mlp_policy, swaying
-from tests.policy_writers import save_yaml
+from tests.policy_writers import runner_settings, save_yaml
 from tests.test_isaaclab_attached import assets, isaac_order  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -26,15 +26,7 @@ def train(usd_files, folder, prepare, joint_ordering=None):
 
     from tests.isaaclab_task import task
 
-    network = {"class_name": "MLPModel", "hidden_dims": [16], "activation": "elu", "obs_normalization": True}
-    agent = {
-        "num_steps_per_env": 3,
-        "save_interval": 1,
-        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
-        "algorithm": {"class_name": "PPO", "num_learning_epochs": 1, "num_mini_batches": 1},
-        "actor": network | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
-        "critic": network,
-    }
+    agent = runner_settings(group="policy", num_steps_per_env=3, save_interval=1)
     folder.mkdir()
     save_yaml(folder / "params/agent.yaml", agent)
     write_npz(CLIP, folder / "clip.npz")

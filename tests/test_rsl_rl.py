@@ -7,7 +7,7 @@ import torch
 
 import protomotions_eval as pe
 from tests.helpers import JOINTS, seeded
-from tests.policy_writers import CONTRACT, WIDTH, save_yaml
+from tests.policy_writers import CONTRACT, WIDTH, runner_settings, save_yaml
 
 runners = pytest.importorskip("rsl_rl.runners")
 TensorDict = pytest.importorskip("tensordict").TensorDict
@@ -27,15 +27,7 @@ class NoiseEnv:
 
 
 def train(folder, **actor):
-    network = {"class_name": "MLPModel", "hidden_dims": [32, 16], "activation": "elu", "obs_normalization": True}
-    settings = {
-        "num_steps_per_env": 4,
-        "save_interval": 100,
-        "obs_groups": {"actor": ["actor"], "critic": ["actor"]},
-        "algorithm": {"class_name": "PPO"},
-        "actor": network | {"distribution_cfg": {"class_name": "GaussianDistribution"}} | actor,
-        "critic": dict(network),
-    }
+    settings = runner_settings(actor, hidden=[32, 16], save_interval=100, algorithm={"class_name": "PPO"})
     save_yaml(folder / "params/agent.yaml", settings)
     runner = seeded(lambda: runners.OnPolicyRunner(NoiseEnv(), copy.deepcopy(settings)))
     seeded(lambda: runner.learn(2))
