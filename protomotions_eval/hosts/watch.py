@@ -209,7 +209,7 @@ def _settings_that_count(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
         "sim": choose_engine(options),
         "isaac_physics": options.isaac_physics,
         "device": choose_device(options).type,
-        "robot": robot.identity | {"model": None},  # Its file may move.
+        "robot": robot.portable_identity,
         "contract": options.contract and _identity(options.contract),
     }
 

@@ -73,6 +73,11 @@ class Robot(Skeleton):
         digest = hashlib.sha256(b"".join(array.tobytes() for array in figures)).hexdigest()
         return self.description.model_dump(mode="json") | {"model_sha256": digest}
 
+    @property
+    def portable_identity(self) -> dict[str, Any]:
+        """For a run that resumes: the model's file may have moved since."""
+        return self.identity | {"model": None}
+
     def body_index(self, name: str) -> int:
         if name not in self.body_names:
             raise InputError(f"the robot has no body {name!r}; choose from {', '.join(self.body_names)}")

@@ -80,7 +80,7 @@ class Trackers(Subject):
 
     def settings(self) -> dict[str, Any]:
         but = {*MotionsConfig.model_fields, "contracts", "videos", "meshes", "reweighting", "save_rollouts"}
-        return self.config.decisive(but) | {"robot": self._robot.identity | {"model": None}}  # Its file may move.
+        return self.config.decisive(but) | {"robot": self._robot.portable_identity}
 
     def read_inputs(self, control_fps: float) -> Inputs:
         config = self.config
