@@ -1,6 +1,5 @@
 import mujoco
 import numpy as np
-import pytest
 import torch
 
 from protomotions_eval.rendering.renderer import Renderer
@@ -21,9 +20,9 @@ SCENE = """
 HEIGHT, WIDTH = 48, 64
 
 
-def make(worlds, threads=1):
+def make(worlds):
     model = mujoco.MjModel.from_xml_string(SCENE)
-    return Renderer(model, "above", (HEIGHT, WIDTH), worlds, open_device(None), ["light_diffuse"], (0, 0, 1), threads)
+    return Renderer(model, "above", (HEIGHT, WIDTH), worlds, open_device(None), ["light_diffuse"], (0, 0, 1))
 
 
 def poses(count):
@@ -44,12 +43,10 @@ def test_bodies_and_props_appear_where_a_pinhole_camera_puts_them():
             np.testing.assert_allclose(centre, expected, atol=0.6)
 
 
-@pytest.mark.parametrize("threads", [1, 3, 99])
-def test_an_image_depends_on_its_own_row_alone(threads):
+def test_an_image_depends_on_its_own_row_alone():
     qpos, prop_pos = poses(5)
-    renderer = make(5, threads)
+    renderer = make(5)
     together = renderer.render(qpos, prop_pos)
-    assert torch.equal(make(5).render(qpos, prop_pos), together)
     assert torch.equal(make(1).render(qpos[3:4], prop_pos[3:4]), together[3:4])
     assert torch.equal(renderer.render(qpos[3:], prop_pos[3:]), together[3:])
     renderer.fields["light_diffuse"][1] *= 0.5

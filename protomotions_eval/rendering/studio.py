@@ -40,7 +40,7 @@ class _Quality(NamedTuple):
     frames_at_once: int
 
 
-_QUALITIES = {"cuda": _Quality((720, 1280), 2, 16), "cpu": _Quality((360, 640), 1, 16)}
+_QUALITIES = {"cuda": _Quality((720, 1280), 2, 16), "cpu": _Quality((360, 640), 1, 4)}
 
 
 class Frame(NamedTuple):
@@ -53,7 +53,7 @@ class Frame(NamedTuple):
 class Studio:
     """The ray caster has no translucency, so the robot and the ghost are drawn apart and then blended."""
 
-    def __init__(self, robot: Robot, device: torch.device, meshes: Path | None = None, threads: int = 1) -> None:
+    def __init__(self, robot: Robot, device: torch.device, meshes: Path | None = None) -> None:
         from protomotions_eval.rendering.renderer import Renderer  # MuJoCo Warp takes seconds, and few sweeps film.
 
         self._robot, self._device, self._quality = robot, device, _QUALITIES[device.type]
@@ -61,9 +61,9 @@ class Studio:
         (height, width), oversampling, worlds = self._quality
         view = _CAMERA, (height * oversampling, width * oversampling), worlds, device
         self._scene = Renderer(
-            _scene(dressed(robot, meshes)), *view, background=(_LIT_TILES.mean(axis=0) / 255).tolist(), threads=threads
+            _scene(dressed(robot, meshes)), *view, background=(_LIT_TILES.mean(axis=0) / 255).tolist()
         )
-        self._ghost = Renderer(_ghost(dressed(robot, meshes)), *view, threads=threads, use_shadows=False)
+        self._ghost = Renderer(_ghost(dressed(robot, meshes)), *view, use_shadows=False)
 
     def film(self, qpos: np.ndarray, ref_qpos: np.ndarray, fps: float) -> Iterator[Frame]:
         """Poses are [frames, 7 + joints]. The ghost keeps its place at the robot's side, however far that drifts."""

@@ -14,7 +14,7 @@ from protomotions_eval.replays.rows import Row
 from protomotions_eval.replays.takes import AFTERMATH, Take
 from protomotions_eval.results.result import NON_FINITE_REASON
 from protomotions_eval.robot.robot import Robot
-from protomotions_eval.sim import choose_device, thread_count
+from protomotions_eval.sim import choose_device
 
 if TYPE_CHECKING:
     from protomotions_eval.scoring import ScoreConfig
@@ -33,7 +33,7 @@ class Filmer:
 
     def __init__(self, robot: Robot, config: "ScoreConfig", control_fps: float, meshes: Path | None = None) -> None:
         self._robot, self._config, self._control_fps = robot, config, control_fps
-        self._studio = Studio(robot, choose_device(config), meshes, thread_count(config))
+        self._studio = Studio(robot, choose_device(config), meshes)
         self._stride = max(round(control_fps / _VIDEO_FPS), 1)
         self.fps = control_fps / self._stride
 

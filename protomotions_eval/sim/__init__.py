@@ -70,14 +70,14 @@ def make_simulator(
     if name == "isaaclab":
         engine = partial(engine, physics=config.isaac_physics, scene=config.isaac_scene, robot=config.isaac_robot)
     return engine(
-        model, substeps, min(batch_size(config), max_envs), device, config.room, thread_count(config), variability
+        model, substeps, min(batch_size(config), max_envs), device, config.room, _threads(config), variability
     )
 
 
 def batch_size(config: SimConfig) -> int:
     if config.isaac_scene is not None:
         return config.num_envs or config.isaac_scene.num_envs
-    return config.num_envs or (8192 if choose_device(config).type == "cuda" else 256 * thread_count(config))
+    return config.num_envs or (8192 if choose_device(config).type == "cuda" else 256 * _threads(config))
 
 
 def choose_engine(config: SimConfig) -> str:
@@ -94,5 +94,5 @@ def choose_device(config: SimConfig) -> torch.device:
     return open_device("cpu" if config.sim == "mujoco" else config.device)
 
 
-def thread_count(config: SimConfig) -> int:
+def _threads(config: SimConfig) -> int:
     return config.threads or torch.get_num_threads()

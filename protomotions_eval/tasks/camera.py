@@ -44,15 +44,11 @@ class Scenery(NamedTuple):
 class Camera:
     """Draws any number of poses through a model of `models`, each in its own scenery."""
 
-    def __init__(
-        self, model: mujoco.MjModel, scene: Scene, size: tuple[int, int], device: torch.device, threads: int = 1
-    ) -> None:
-        self.size, self.device, self.threads, self._model, self._scene = size, device, threads, model, scene
+    def __init__(self, model: mujoco.MjModel, scene: Scene, size: tuple[int, int], device: torch.device) -> None:
+        self.size, self.device, self._model, self._scene = size, device, model, scene
         self.batch = int(np.clip(_PIXELS_AT_ONCE[device.type] // (size[0] * size[1]), 1, _MAX_WORLDS))
         varied = ["geom_size", "geom_matid", *_LIGHT_FIELDS]
-        self._renderer = Renderer(
-            model, models.CAMERA, size, self.batch, device, varied, _SKY, threads, enable_specular=False
-        )
+        self._renderer = Renderer(model, models.CAMERA, size, self.batch, device, varied, _SKY, enable_specular=False)
         looks = [
             (model.geom(models.geom_name(name, label)).id, prop_index, look_index)
             for prop_index, (name, prop) in enumerate(scene.props.items())
@@ -74,7 +70,7 @@ class Camera:
     @cached_property
     def _gauge(self) -> "Camera":
         width = max(round(_GAUGE_HEIGHT * self.size[1] / self.size[0]), 1)
-        return Camera(self._model, self._scene, (_GAUGE_HEIGHT, width), self.device, self.threads)
+        return Camera(self._model, self._scene, (_GAUGE_HEIGHT, width), self.device)
 
     def _balance(self, qpos: torch.Tensor, scenery: Scenery) -> Scenery:
         """Shadows enter and leave the view. This measures by how much on small pictures, and makes up for it."""

@@ -66,5 +66,4 @@ def _overhead_camera(episode: Episode) -> Camera:
     centre = (points.min(axis=0) + points.max(axis=0)) / 2
     radius = float(np.hypot(np.linalg.norm(points - centre, axis=1).max(), _MARGIN))
     model = models.overhead_model(episode.task, centre, radius)
-    head = episode.pilot.camera
-    return Camera(model, episode.task.scene, _OVERHEAD_SIZE, head.device, head.threads)
+    return Camera(model, episode.task.scene, _OVERHEAD_SIZE, episode.pilot.camera.device)

@@ -9,7 +9,6 @@ import torch
 from motion_lib.errors import InputError
 from protomotions_eval.policies.chunks import ChunkPolicy, Sight
 from protomotions_eval.runtime.kernels import floats, ints
-from protomotions_eval.sim import thread_count
 from protomotions_eval.tasks import models, protocol
 from protomotions_eval.tasks.camera import Camera
 from protomotions_eval.tasks.config import TaskConfig
@@ -33,7 +32,6 @@ class Pilot:
     def __init__(self, staging: Staging, config: TaskConfig, image_size: tuple[int, int]) -> None:
         self.staging, self.image_size, self._config = staging, image_size, config
         self._robot, self._device = staging.task.embodiment.robot, staging.scenery.floor.device
-        self._threads = thread_count(config)  # Now: during an evaluation torch has one.
         self.latent, self.blind = config.decoder is not None, config.blind
         latent_widths = protocol.LATENT_SIZE, protocol.LATENT_SIZE + len(protocol.HANDS)
         self.widths = latent_widths if self.latent else (len(protocol.action_names(self._robot)),)
@@ -42,7 +40,7 @@ class Pilot:
     @cached_property
     def camera(self) -> Camera:
         task = self.staging.task
-        return Camera(models.head_model(task), task.scene, self.image_size, self._device, self._threads)
+        return Camera(models.head_model(task), task.scene, self.image_size, self._device)
 
     def engage(self, policy: ChunkPolicy) -> None:
         self.policy, self.width, self.seconds = policy, 0, 0.0
