@@ -21,6 +21,8 @@ from motion_lib.library import ClipInfo, Tables
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.results.publishing import publish
+from protomotions_eval.runtime.graph import shared_stream
+from protomotions_eval.runtime.rowwise import fixed_arithmetic
 
 # AMASS, as ProtoMotions lists it for training: seconds at each quantile.
 AMASS_CLIPS = 11_303
@@ -90,10 +92,14 @@ def timed(policy: pe.Policy, library: pe.MotionLib, **settings: object) -> tuple
 
 
 def state_bytes(evaluator: pe.MimicEvaluator) -> int:
-    """The job table, the state of every batch of the ladder, and the snapshot. Not the library or engine buffers."""
-    states = [evaluator.table._rows, evaluator.env.live_state()]
-    states += [rollout.live_state() for rollout in evaluator._scheduler()._rollouts.values()]
-    return sum(tensor.nbytes for state in states for tensor in state.values())
+    """The job table, the snapshot, and a batch of every size, as in training. Not the library or engine buffers."""
+    scheduler, device = evaluator._scheduler(), evaluator.env.device
+    with shared_stream(device), fixed_arithmetic(device):
+        scheduler.prepare(len(evaluator.motion_lib))
+    batches = [tensor for rollout in scheduler._rollouts.values() for tensor in rollout.live_state().values()]
+    # Batches share some tensors, of which the largest view is the whole.
+    own = {tensor.data_ptr(): tensor for tensor in sorted(batches, key=len)}
+    return sum(it.nbytes for state in (evaluator.table._rows, evaluator.env.live_state(), own) for it in state.values())
 
 
 def amass(policy: pe.Policy, real: pe.MotionLib, arguments: argparse.Namespace) -> None:

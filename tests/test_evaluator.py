@@ -63,6 +63,13 @@ def test_the_tail_moves_to_smaller_batches(sim):
     assert rows(results[True]) == rows(results[False])
 
 
+def test_batches_share_the_memory_of_one_trail(sim):
+    evaluator, batches = make_evaluator(sim, [*(swaying(i, 4) for i in range(7)), swaying(99, 60)], 8), set()
+    evaluator.on_progress = lambda now: batches.add(now.rollout)
+    evaluator.evaluate()
+    assert len({batch.live_state()["trail.jerks"].data_ptr() for batch in batches}) == 1 < len(batches)
+
+
 def test_jobs_refill_longest_first_in_the_given_envs_while_the_others_replay():
     evaluator = make_evaluator("mujoco", CLIPS, 4, shrink=False)
     started, background = [], []

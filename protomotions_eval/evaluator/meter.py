@@ -23,12 +23,12 @@ _FUNCTIONS = [metric.function for metric in METRICS.values()]
 class Meter:
     """`values` [envs, metrics] holds the latest step, in the order of `config.metric_names`."""
 
-    def __init__(self, env: TrackingEnv, config: EvaluatorConfig) -> None:
+    def __init__(self, env: TrackingEnv, config: EvaluatorConfig, trail: Trail) -> None:
         names = config.metric_names
-        self.trail = Trail(env)
+        self.trail = trail
         self.values = torch.zeros(env.num_envs, len(names), device=env.device)
         kinds = ints([list(METRICS).index(name) for name in names if name in METRICS], env.device)
-        self.subject = subject = _subject(env, self.trail)
+        self.subject = subject = _subject(env, trail)
         self._measure = bind(_measure, (len(kinds), env.num_envs), env.device, kinds, env.arrays, subject, self.values)
         self.calls = [
             call_on_state(f"metric {name!r}", function, env.state, self.values[:, names.index(name)])

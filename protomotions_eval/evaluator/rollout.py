@@ -1,5 +1,6 @@
 """One batch of envs working on the job queue. Its control step is the evaluator's whole inner loop."""
 
+import copy
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +13,7 @@ from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.jobs import NO_JOB, JobTable
 from protomotions_eval.evaluator.meter import Meter
 from protomotions_eval.evaluator.recording import Tape
+from protomotions_eval.evaluator.trail import Trail
 from protomotions_eval.policies.context import PolicyContext
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.runtime.graph import CapturedStep
@@ -40,38 +42,15 @@ class Rollout(Stateful):
         self, env: TrackingEnv, policy: Policy, context: PolicyContext, table: JobTable, config: EvaluatorConfig
     ) -> None:
         check_fit(policy, env)
-        self.env = env
-        self._policy, self._context, self._table, self._config = policy, context, table, config
-        manager = env.motion_manager
-        self.jobs = torch.full_like(manager.motion_ids, NO_JOB)
-        self.episode = MimicEpisodeContext(manager.motion_ids, torch.zeros_like(self.jobs))
-        self._restarting = torch.zeros_like(env.done)
-        self._action = torch.zeros_like(env.state.action)
-        self._act = RowwiseCall(
-            "the policy", policy, [env.observation, context.values], [self._action, context.values], env.sim.threads
-        )
-        self._meter = Meter(env, config)
-        slots = pack(
-            referee.Slots,
-            jobs=self.jobs,
-            restarting=self._restarting,
-            frame_limits=self.episode.frame_limits,
-            age=env.state.age,
-            faults=env.sim.faults,
-            done=env.done,
-            varied=env.varied,
-            **manager.live_state(),
-        )
-        measured = self._meter.values, env.arrays, self._meter.subject
-        self._judge = bind(referee.judge, env.num_envs, env.device, table.arrays, slots, *measured)
-        self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots, env.ranges_index(env.variations))
-        self.tape = Tape(env, self.jobs, STEPS_PER_LOOK[env.device.type]) if config.save_rollouts else None
-        self.step = CapturedStep(self._step, env.device)
+        self._policy, self._table, self._config = policy, table, config
+        self._allocate(env, context, Trail(env))
 
     def resized(self, num_envs: int, room: Room) -> Self:
-        env = self.env.resized(num_envs, room)
+        """Another batch on the same jobs, of no more envs. The two share a trail, so only one may be playing."""
+        other, env = copy.copy(self), self.env.resized(num_envs, room)
         context = PolicyContext(self._policy, env.motion_manager.episode_keys)
-        return type(self)(env, self._policy, context, self._table, self._config)
+        other._allocate(env, context, Trail(env, within=self._meter.trail))
+        return other
 
     def start(self, env_ids: torch.Tensor, jobs: torch.Tensor) -> None:
         """Resets every env: `env_ids` to these jobs, the others to training clips."""
@@ -90,8 +69,9 @@ class Rollout(Stateful):
     def take_over(self, other: "Rollout") -> None:
         """Carries on with the other rollout's running jobs, from exactly where they are."""
         running = torch.nonzero(other.jobs != NO_JOB).flatten()
+        saved = other.save_state(running)
         self.start(running[:0], other.jobs[:0])
-        self.restore_state(other.save_state(running), slice(0, len(running)))
+        self.restore_state(saved, slice(0, len(running)))
 
     @property
     def repeatable(self) -> bool:
@@ -101,6 +81,35 @@ class Rollout(Stateful):
     def live_state(self) -> State:
         parts = nested(env=self.env, context=self._context, trail=self._meter.trail)
         return parts | {"jobs": self.jobs, "frame_limits": self.episode.frame_limits}
+
+    def _allocate(self, env: TrackingEnv, context: PolicyContext, trail: Trail) -> None:
+        """Makes all that has a row for each env."""
+        self.env, self._context = env, context
+        manager, policy, table, config = env.motion_manager, self._policy, self._table, self._config
+        self.jobs = torch.full_like(manager.motion_ids, NO_JOB)
+        self.episode = MimicEpisodeContext(manager.motion_ids, torch.zeros_like(self.jobs))
+        self._restarting = torch.zeros_like(env.done)
+        self._action = torch.zeros_like(env.state.action)
+        self._act = RowwiseCall(
+            "the policy", policy, [env.observation, context.values], [self._action, context.values], env.sim.threads
+        )
+        self._meter = Meter(env, config, trail)
+        slots = pack(
+            referee.Slots,
+            jobs=self.jobs,
+            restarting=self._restarting,
+            frame_limits=self.episode.frame_limits,
+            age=env.state.age,
+            faults=env.sim.faults,
+            done=env.done,
+            varied=env.varied,
+            **manager.live_state(),
+        )
+        measured = self._meter.values, env.arrays, self._meter.subject
+        self._judge = bind(referee.judge, env.num_envs, env.device, table.arrays, slots, *measured)
+        self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots, env.ranges_index(env.variations))
+        self.tape = Tape(env, self.jobs, STEPS_PER_LOOK[env.device.type]) if config.save_rollouts else None
+        self.step = CapturedStep(self._step, env.device)
 
     def _step(self) -> None:
         self._act()

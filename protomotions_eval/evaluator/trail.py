@@ -38,7 +38,8 @@ def jerk_window(control_fps: float) -> int:
 class Trail(Stateful):
     """Needs no reset: a metric starts to count only once its episode has filled the past that it reads."""
 
-    def __init__(self, env: TrackingEnv) -> None:
+    def __init__(self, env: TrackingEnv, within: "Trail | None" = None) -> None:
+        """`within` lends its first rows: a trail is two thirds of a batch's state, and batches play one at a time."""
         envs, bodies = env.state.body_pose.shape[:2]
         window = jerk_window(env.contract.control_fps)
         shapes = {
@@ -50,7 +51,10 @@ class Trail(Stateful):
             "acceleration_error": (bodies,),
             "normalized_jerk": (bodies,),
         }
-        self._tensors = {name: torch.zeros(envs, *shape, device=env.device) for name, shape in shapes.items()}
+        self._tensors: State = {
+            name: torch.zeros(envs, *shape, device=env.device) if within is None else within._tensors[name][:envs]
+            for name, shape in shapes.items()
+        }
         self.arrays = pack(TrailArrays, **self._tensors)
         self.extend: Callable[[], None] = bind(_extend, (envs, bodies), env.device, env.arrays, self.arrays)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from protomotions_eval.policies.contract import JointMap
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.terminal import progress_bar
 from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
-from protomotions_eval.sim.simulator import Room
 from protomotions_eval.tasks import protocol
 
 _OBSERVATION, _POSE = "observation.environment_state", "qpos"
@@ -78,16 +77,11 @@ class _RecordingRollout(Rollout):
 
     draft: Draft
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _allocate(self, *parts: Any) -> None:
+        super()._allocate(*parts)
         steps, self._row = STEPS_PER_LOOK[self.env.device.type], torch.hstack(_logged(self.env))
         self._cursor = torch.zeros(1, dtype=torch.long, device=self.env.device)
         self._rows, self._places = self._row.repeat(steps, 1, 1), self.jobs.repeat(steps, 2, 1)
-
-    def resized(self, num_envs: int, room: Room) -> Self:
-        other = super().resized(num_envs, room)
-        other.draft = self.draft
-        return other
 
     def advance(self) -> int:
         self._cursor.zero_()

@@ -81,8 +81,8 @@ def play_again(
 
 
 class _TapedRollout(Rollout):
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def _allocate(self, *parts: Any) -> None:
+        super()._allocate(*parts)
         self.tape = Tape(self.env, self.jobs, STEPS_PER_LOOK[self.env.device.type])
 
 

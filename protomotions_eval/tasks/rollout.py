@@ -5,7 +5,7 @@ one does. An env that takes a new job in between waits for that request, so chun
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from protomotions_eval.policies.context import PolicyContext
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.result import Verdicts
 from protomotions_eval.runtime.state import State, nested
-from protomotions_eval.sim.simulator import Room
 from protomotions_eval.tasks.env import TaskEnv
 from protomotions_eval.tasks.episode import Episode
 from protomotions_eval.tasks.jobs import TIMEOUT, TaskTable
@@ -45,16 +44,6 @@ class TaskRollout(Rollout):
     ) -> None:
         super().__init__(env, tracker, context, table, config)
         self._pilot, self._on_ending = pilot, on_ending
-        self._umpire = Umpire(env, self._meter.values[:, -len(READINGS) :], self.episode.frame_limits)
-        self._rows = torch.arange(env.num_envs, device=env.device)
-        self._slots = torch.zeros_like(self.jobs)  # In the policy's memory.
-        # Each env's qpos and qvel at every step of its episode. The last row is for envs that are not playing.
-        self._track = env.sim.qpos.new_zeros(env.num_envs, env.task.steps + 1, env.sim.model.nq + env.sim.model.nv)
-
-    def resized(self, num_envs: int, room: Room) -> Self:
-        env = self.env.resized(num_envs, room)
-        context = PolicyContext(self._policy, env.motion_manager.episode_keys)
-        return type(self)(env, self._policy, context, self._table, self._config, self._pilot, self._on_ending)
 
     def start(self, env_ids: torch.Tensor, jobs: torch.Tensor) -> None:
         self._slots.copy_(self._rows)
@@ -80,6 +69,15 @@ class TaskRollout(Rollout):
 
     def live_state(self) -> State:
         return super().live_state() | nested(umpire=self._umpire) | {"slots": self._slots, "track": self._track}
+
+    def _allocate(self, *parts: Any) -> None:
+        super()._allocate(*parts)
+        env = self.env
+        self._umpire = Umpire(env, self._meter.values[:, -len(READINGS) :], self.episode.frame_limits)
+        self._rows = torch.arange(env.num_envs, device=env.device)
+        self._slots = torch.zeros_like(self.jobs)  # In the policy's memory.
+        # Each env's qpos and qvel at every step of its episode. The last row is for envs that are not playing.
+        self._track = env.sim.qpos.new_zeros(env.num_envs, env.task.steps + 1, env.sim.model.nq + env.sim.model.nv)
 
     def _step(self) -> None:
         state, queue = self.env.state, self.env.queue
