@@ -1,5 +1,7 @@
 """Small clips and policies that need no files."""
 
+import signal
+
 import mujoco
 import numpy as np
 import torch
@@ -107,3 +109,7 @@ def posed(qpos, qvel=None):
 
 def array(tensor):
     return tensor.cpu().numpy().astype(np.float64)
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)

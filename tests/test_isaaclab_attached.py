@@ -10,7 +10,7 @@ import warp as wp
 
 import protomotions_eval as pe
 from protomotions_eval.sim import make_simulator
-from tests.helpers import CONTRACT, STANDING, mlp_policy, swaying
+from tests.helpers import CONTRACT, STANDING, mlp_policy, press_ctrl_c, swaying
 from tests.test_other_robots import G1_FILE, write_robot
 
 ENVS = 4
@@ -160,7 +160,7 @@ def interrupt(owner, method, call):
         def interrupted(*arguments, **keywords):
             calls.append(original(*arguments, **keywords))
             if len(calls) == call:
-                raise KeyboardInterrupt
+                press_ctrl_c()
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(target, method, interrupted)

@@ -12,13 +12,14 @@ import torch
 RELEASED = Path(__file__).with_name("released") / "0.1.0"
 CLIPS = ["--motions", RELEASED / "clips.motionlib"]
 SCORE = ["score", RELEASED / "last.safetensors", *CLIPS]
-TRAIN = ["train", Path(__file__).parents[1] / "configs/train.yaml", *CLIPS, "--num-envs", 4, "--device", "cpu"]
+TRAIN = ["train", Path(__file__).parents[1] / "configs/train.yaml", *CLIPS, "--num-envs", 4]
 TRAIN += ["--set", "network.hidden=[8]", "--set", "eval_every=1"]
+# A shell shows both as 130. Python ends by the signal itself if that came inside an `exec`, such as a dataclass's.
+INTERRUPTED = [(status, "error: interrupted. Earlier results and checkpoints are intact.") for status in (130, -2)]
 
 
 def start(out, *arguments, limit=None):
     def prepare():
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         if limit is not None:
             resource.setrlimit(limit[0], (limit[1], limit[1]))
 
@@ -47,6 +48,17 @@ def test_a_full_disk_leaves_the_earlier_result(scored):
     out, before = scored
     status, message = ending(start(out, *SCORE, "--max-steps", 3, limit=(resource.RLIMIT_FSIZE, 4000)))
     assert status == 1 and message.startswith("error: the disk is full")
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("seconds", [2, 4, 9])
+def test_ctrl_c_leaves_the_earlier_result(scored, seconds):
+    out, before = scored
+    process = start(out, *SCORE, "--repeats", 20_000, "--num-envs", 16)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    process.send_signal(signal.SIGINT)
+    assert ending(process) in INTERRUPTED
     assert contents(out) == before
 
 
@@ -82,7 +94,7 @@ def test_training_survives_ctrl_c_and_a_full_disk(tmp_path):
     process = start(tmp_path, *TRAIN)
     next(line for line in process.stdout if line.startswith("Epoch 2"))
     process.send_signal(signal.SIGINT)
-    assert ending(process) == (130, "error: interrupted. Earlier results and checkpoints are intact.")
+    assert ending(process) in INTERRUPTED
 
     last = (tmp_path / "last.safetensors").read_bytes()
     status, message = ending(start(tmp_path, *TRAIN, limit=(resource.RLIMIT_FSIZE, len(last) // 2)))

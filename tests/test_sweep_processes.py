@@ -27,6 +27,18 @@ with local_cluster():
     open("address", "w").write(ray.get_runtime_context().gcs_address)
     sys.stdin.read()
 """
+PRESSING = """
+import os, signal, threading, time
+from tests.sweep_helpers import sweep
+def press():
+    while True:
+        os.killpg(0, signal.SIGINT)
+        time.sleep(0.02)
+signal.signal(signal.SIGINT, lambda *unused: None)
+threading.Thread(target=press, daemon=True).start()
+assert sweep(retries=0).errors == {}
+os._exit(0)
+"""
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -104,6 +116,11 @@ def test_checkpoints_that_kill_or_crash_their_worker_are_errors_and_the_rest_go_
     assert Path("kills").read_text() == "xx"
     assert [label for label, success in result.success.items() if success] == ["first", "second"]
     assert all_rows("out") == all_rows(persistent / "out")
+
+
+def test_a_worker_leaves_ctrl_c_to_the_driver_from_its_start():
+    finished = subprocess.run([sys.executable, "-c", PRESSING], capture_output=True, text=True, process_group=0)
+    assert finished.returncode == 0 and "Traceback" not in finished.stderr
 
 
 def test_a_checkpoint_that_hangs_is_given_up():

@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from motion_lib.errors import InputError
+from protomotions_eval.runtime.interrupts import ctrl_c_heard
 
 _MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
 _COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "run")}
@@ -42,8 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     try:
-        arguments = _parse(argv)
-        _COMMANDS[arguments.command].run(arguments)
+        with ctrl_c_heard():
+            arguments = _parse(argv)
+            _COMMANDS[arguments.command].run(arguments)
     except InputError as error:
         return _fail(str(error), status=2)
     except OSError as error:

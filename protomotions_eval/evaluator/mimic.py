@@ -24,6 +24,7 @@ from protomotions_eval.evaluator.rollout import MimicEpisodeContext, Rollout
 from protomotions_eval.evaluator.scheduler import Progress, Scheduler
 from protomotions_eval.results.result import Effort, Result
 from protomotions_eval.runtime.graph import shared_stream
+from protomotions_eval.runtime.interrupts import ctrl_c_held
 from protomotions_eval.runtime.rowwise import fixed_arithmetic
 from protomotions_eval.runtime.state import makes_state
 
@@ -151,7 +152,8 @@ class MimicEvaluator(BaseEvaluator):
         """Flushes the simulator's contact memory and writes back what was saved, so that training goes on."""
         awaited, self._awaited, self._share = self._awaited, False, None
         try:
-            self._undo.close()
+            with ctrl_c_held():
+                self._undo.close()
         finally:
             if awaited:  # This rank gave no result, and the others must not wait for one.
                 ranks.exchange(self.fabric, None)

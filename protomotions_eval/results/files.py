@@ -18,6 +18,7 @@ from motion_lib.lists import list_line
 from motion_lib.packed import save_packed
 from motion_lib.paths import user_path
 from protomotions_eval.results.result import Result
+from protomotions_eval.runtime.interrupts import ctrl_c_held
 
 STAGING_PREFIX = ".writing-"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -67,8 +68,9 @@ def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
         for name in names:
             with Path(staging, name).open("r+b") as file:
                 os.fsync(file.fileno())
-        for name in names:
-            Path(staging, name).replace(folder / name)
+        with ctrl_c_held():
+            for name in names:
+                Path(staging, name).replace(folder / name)
 
 
 def remove_unfinished(folder: Path, *below: str) -> None:

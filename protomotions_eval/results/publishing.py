@@ -1,6 +1,7 @@
 """A result's whole folder: its files, its videos and pictures, and its page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from motion_lib.errors import InputError
@@ -12,6 +13,7 @@ from protomotions_eval.results.report import write_report
 from protomotions_eval.results.report.comparison import COMPARISON_FILE
 from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
+from protomotions_eval.runtime.interrupts import ctrl_c_held
 
 
 def claim_folder(folder: str | Path) -> Path:
@@ -23,14 +25,22 @@ def claim_folder(folder: str | Path) -> Path:
 
 def publish(result: Result, folder: Path, add_media: Callable[[], object] | None = None) -> None:
     """Whatever interrupts it, no page or video is left beside a result that it does not show."""
-    save_result(result, folder)
-    (folder / PAGE).unlink(missing_ok=True)
-    clear_media(folder)
-    try:
+    with ExitStack() as afterwards:
+        with ctrl_c_held():
+            save_result(result, folder)
+            afterwards.enter_context(_saying_what_is_left(folder, add_media is not None))
+            afterwards.callback(write_report, folder, result)
+            (folder / PAGE).unlink(missing_ok=True)
+            clear_media(folder)
         if add_media is not None:
             add_media()
+
+
+@contextmanager
+def _saying_what_is_left(folder: Path, has_media: bool) -> Iterator[None]:
+    try:
+        yield
     except BaseException as error:
-        error.add_note(f"The new result is in {folder}, without all of its videos.")
+        missing = "its report" if not (folder / PAGE).exists() else "all of its videos" if has_media else None
+        error.add_note(f"The new result is in {folder}{f', without {missing}' if missing else ''}.")
         raise
-    finally:
-        write_report(folder, result)

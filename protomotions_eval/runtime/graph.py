@@ -11,6 +11,8 @@ from functools import cache
 import torch
 import warp as wp
 
+from protomotions_eval.runtime.interrupts import ctrl_c_held
+
 _recording: ContextVar["CapturedStep | None"] = ContextVar("recording", default=None)
 
 
@@ -57,7 +59,8 @@ class CapturedStep:
             self._warm = self._device.type == "cuda"
             return
         if not self._segments:
-            self._record()
+            with ctrl_c_held():  # CUDA cannot end a recording between a stream's fork and its join.
+                self._record()
         for segment in self._segments:
             segment()
 

@@ -8,7 +8,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Any
 
 # Unlike multiprocessing, loky neither runs the user's script again nor refuses a metric that is a lambda.
@@ -28,7 +31,8 @@ class ProcessWorker:
 
     def ask(self, *request: Any) -> Future:
         try:
-            return self._executor.submit(_answer, *request)
+            with _deaf_children():  # The first request starts the process.
+                return self._executor.submit(_answer, *request)
         except process_executor.BrokenProcessPool as error:  # It died while it had no work.
             lost: Future = Future()
             lost.set_exception(error)
@@ -40,6 +44,17 @@ class ProcessWorker:
 
     def stop(self) -> None:
         self._executor.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _deaf_children() -> Iterator[None]:
+    """Covers the half second of imports before `_begin`, since a new process inherits the signals that are blocked."""
+    with ExitStack() as undo:
+        if os.name == "posix":
+            resource_tracker.ensure_running()  # Or loky would, and Python 3.11 unblocks Ctrl-C when it starts that.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
 def _begin(subject: bytes, driver: int) -> None:

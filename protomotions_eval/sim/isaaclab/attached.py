@@ -12,6 +12,7 @@ from isaaclab.actuators import ImplicitActuator
 from isaaclab.sim import SimulationContext
 
 from motion_lib.errors import InputError
+from protomotions_eval.runtime.interrupts import ctrl_c_held
 from protomotions_eval.sim.isaaclab.robots import Properties, Robots
 from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator
 from protomotions_eval.sim.simulator import Room, Variability
@@ -67,11 +68,8 @@ class AttachedSimulator(IsaacLabSimulator):
         try:
             yield self._robots, snapshot.properties
         finally:
-            try:
+            with ctrl_c_held():  # Restoring is a fair share of each step, so Ctrl-C does land here.
                 snapshot.restore()
-            except KeyboardInterrupt:  # Restoring is a fair share of each step, so Ctrl-C does land here.
-                snapshot.restore()
-                raise
 
     def _body_name(self, body: int) -> str:
         return self.model.body(body).name
