@@ -1,14 +1,13 @@
 """Ctrl-C at the worst moments, as a real signal."""
 
-import itertools
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mujoco_warp as mjw
 import pytest
 import torch
-import warp as wp
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
@@ -21,11 +20,12 @@ from tests.test_mishaps import SCORE
 INTACT = "error: interrupted. Earlier results and checkpoints are intact.\n"
 
 
-def press_before(monkeypatch, owner, name):
+def press_before(monkeypatch, owner, name, when=lambda: True):
     original = getattr(owner, name)
 
     def pressing(*arguments, **keywords):
-        press_ctrl_c()
+        if when():
+            press_ctrl_c()
         return original(*arguments, **keywords)
 
     monkeypatch.setattr(owner, name, pressing)
@@ -107,16 +107,10 @@ def test_the_env_is_restored_whole(monkeypatch, sim):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("launch", range(0, 100, 9))
-def test_the_gpu_goes_on_after_ctrl_c_in_a_recording(monkeypatch, launch):
-    evaluator, original, launches = make_evaluator("warp", mixed_clips(3), 3), wp.launch, itertools.count()
-
-    def pressing(*arguments, **keywords):
-        if wp.get_stream().is_capturing and next(launches) == launch:
-            press_ctrl_c()
-        return original(*arguments, **keywords)
-
+@pytest.mark.parametrize(("owner", "name"), [(mjw, "make_constraint"), (torch.cuda.CUDAGraph, "capture_end")])
+def test_the_gpu_goes_on_after_ctrl_c_in_a_recording(monkeypatch, owner, name):
+    evaluator = make_evaluator("warp", mixed_clips(3), 3)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(wp, "launch", pressing)
+        press_before(patch, owner, name, when=torch.cuda.is_current_stream_capturing)
         evaluator.evaluate()
     assert rows(evaluator.evaluate()) == rows(make_evaluator("warp", mixed_clips(3), 3).evaluate())

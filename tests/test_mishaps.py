@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from protomotions_eval.runtime.shortages import shortage_behind
+
 RELEASED = Path(__file__).with_name("released") / "0.1.0"
 CLIPS = ["--motions", RELEASED / "clips.motionlib"]
 SCORE = ["score", RELEASED / "last.safetensors", *CLIPS]
@@ -16,6 +18,7 @@ TRAIN = ["train", Path(__file__).parents[1] / "configs/train.yaml", *CLIPS, "--n
 TRAIN += ["--set", "network.hidden=[8]", "--set", "eval_every=1"]
 # A shell shows both as 130. Python ends by the signal itself if that came inside an `exec`, such as a dataclass's.
 INTERRUPTED = [(status, "error: interrupted. Earlier results and checkpoints are intact.") for status in (130, -2)]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def start(out, *arguments, limit=None):
@@ -62,32 +65,22 @@ def test_ctrl_c_leaves_the_earlier_result(scored, seconds):
     assert contents(out) == before
 
 
-def test_too_little_memory_leaves_the_earlier_result(scored):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("command", ["score", "sweep", "train"])
+def test_too_little_memory_leaves_the_earlier_result(scored, tmp_path, command, device):
     out, before = scored
-    huge = [
-        "--device",
-        "cpu",
-        "--sim",
-        "warp",
-        "--num-envs",
-        4000,
-        "--repeats",
-        1000,
-        "--set",
-        "room.constraints=8192",
-    ]
-    status, message = ending(start(out, *SCORE, *huge, limit=(resource.RLIMIT_DATA, 4 * 10**9)))
-    assert status == 1 and message.startswith("error: out of memory") and "--num-envs" in message
+    envs, limit = (4000, (resource.RLIMIT_DATA, 4 * 10**9)) if device == "cpu" else (262_144, None)
+    words = TRAIN if command == "train" else [command, *SCORE[1:], "--repeats", envs // 4]
+    huge = ["--device", device, "--sim", "warp", "--num-envs", envs, "--set", "room.constraints=8192"]
+    status, message = ending(start(out if command == "score" else tmp_path, *words, *huge, limit=limit))
+    assert status == 1 and "out of memory" in message and "--num-envs" in message
     assert contents(out) == before
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_too_little_gpu_memory_leaves_the_earlier_result(scored):
-    out, before = scored
-    huge = ["--num-envs", 262_144, "--repeats", 70_000, "--set", "room.constraints=8192"]
-    status, message = ending(start(out, *SCORE, *huge))
-    assert status == 1 and message.startswith("error: out of memory")
-    assert contents(out) == before
+def test_errors_that_cause_each_other_are_no_shortage():
+    first, second = OSError("Input/output error"), ValueError("cannot log")
+    first.__context__, second.__cause__ = second, first
+    assert shortage_behind(second) is None
 
 
 def test_training_survives_ctrl_c_and_a_full_disk(tmp_path):
@@ -97,7 +90,8 @@ def test_training_survives_ctrl_c_and_a_full_disk(tmp_path):
     assert ending(process) in INTERRUPTED
 
     last = (tmp_path / "last.safetensors").read_bytes()
-    status, message = ending(start(tmp_path, *TRAIN, limit=(resource.RLIMIT_FSIZE, len(last) // 2)))
-    assert status == 1 and message.startswith("error: the disk is full")
-    assert (tmp_path / "last.safetensors").read_bytes() == last
-    assert not list(tmp_path.glob(".writing-*"))
+    for room in (len(last) // 2, 100):  # Too little for the checkpoint, and then even for TensorBoard's log.
+        status, message = ending(start(tmp_path, *TRAIN, limit=(resource.RLIMIT_FSIZE, room)))
+        assert status == 1 and message.startswith("error: the disk is full")
+        assert (tmp_path / "last.safetensors").read_bytes() == last
+        assert not list(tmp_path.glob(".writing-*"))

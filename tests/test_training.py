@@ -169,7 +169,8 @@ def test_a_failed_evaluation_moves_no_weight_and_three_in_a_row_stop_the_run(tmp
     assert trainer.counters.epoch == 6
     assert [np.array_equal(weights[epoch], before) for epoch in range(1, 7)] == [True] * 3 + [False] * 3
     assert np.array_equal(weights[4], weights[6])
-    assert caplog.text.count("training goes on") == 4
+    assert caplog.text.count("training goes on: out of memory (no room)") == 4
+    assert "Traceback" not in caplog.text
 
 
 def test_a_run_logs_protomotions_tags_and_validation_moves_no_weight(tmp_path):

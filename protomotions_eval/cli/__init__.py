@@ -4,7 +4,6 @@ import argparse
 import atexit
 import gc
 import pkgutil
-import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,13 +11,10 @@ from typing import NoReturn
 
 from motion_lib.errors import InputError
 from protomotions_eval.runtime.interrupts import ctrl_c_heard
+from protomotions_eval.runtime.shortages import shortage_behind, shortages_told_once
 
 _MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
 _COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "run")}
-
-# safetensors, torch, CUDA and Warp tell these only in their messages.
-_NO_SPACE = re.compile("No space left|quota exceeded|File too large")
-_NO_MEMORY = re.compile("out of memory|Failed to allocate|can't allocate memory|ALLOC_FAILED")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,20 +39,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     try:
-        with ctrl_c_heard():
+        with ctrl_c_heard(), shortages_told_once():
             arguments = _parse(argv)
             _COMMANDS[arguments.command].run(arguments)
     except InputError as error:
         return _fail(str(error), status=2)
-    except OSError as error:
-        if _NO_SPACE.search(str(error)):
-            return _cut_short(f"the disk is full ({error}); free some space or choose another --out", error, status=1)
-        return _fail(str(error), status=1)
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
-            raise
-        cause = re.split(r"\. |\n", str(error))[0] or "on the host"
-        return _cut_short(f"out of memory ({cause}); lower --num-envs or give fewer clips", error, status=1)
+    except Exception as error:
+        if shortage := shortage_behind(error):
+            return _cut_short(shortage, error, status=1)
+        if isinstance(error, OSError):
+            return _fail(str(error), status=1)
+        raise
     except KeyboardInterrupt as error:
         return _cut_short("interrupted", error, status=130)
     return 0

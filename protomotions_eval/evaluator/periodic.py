@@ -13,6 +13,7 @@ from protomotions_eval.evaluator.reweighting import FAILURE_LISTS
 from protomotions_eval.results import tags
 from protomotions_eval.results.files import save_result, write_atomically
 from protomotions_eval.results.result import Result
+from protomotions_eval.runtime.shortages import shortage_behind
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -53,7 +54,10 @@ class PeriodicEvaluation:
             self._fabric.log_dict({f"{self._name}/errors_in_a_row": self.failures_in_a_row}, epoch)
             if self.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
                 raise RuntimeError(f"{MAX_FAILURES_IN_A_ROW} evaluations in a row failed; the last: {error}") from error
-            _log.exception("the evaluation at epoch %d failed; training goes on", epoch)
+            if shortage := shortage_behind(error):
+                _log.error("the evaluation at epoch %d failed; training goes on: %s", epoch, shortage)
+            else:
+                _log.exception("the evaluation at epoch %d failed; training goes on", epoch)
             return None
         self.failures_in_a_row = 0
         if self._fabric.is_global_zero and self._folder is not None:

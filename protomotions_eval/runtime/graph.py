@@ -59,7 +59,7 @@ class CapturedStep:
             self._warm = self._device.type == "cuda"
             return
         if not self._segments:
-            with ctrl_c_held():  # CUDA cannot end a recording between a stream's fork and its join.
+            with ctrl_c_held():  # As a recording begins or ends, it would leave the stream recording for good.
                 self._record()
         for segment in self._segments:
             segment()

@@ -15,6 +15,7 @@ import mujoco
 from motion_lib.errors import InputError
 from protomotions_eval.results import media
 from protomotions_eval.results.result import Result
+from protomotions_eval.runtime.shortages import shortage_behind
 from protomotions_eval.sim import batch_size, choose_device, choose_engine
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, TrialScorer
 
@@ -55,6 +56,8 @@ class Worker:
         except ConnectionError as error:  # A policy's server may be back for the next try.
             return Failure(str(error), is_crash=True)
         except Exception as error:
+            if shortage := shortage_behind(error):
+                return Failure(shortage, is_crash=True)
             traceback.print_exc()
             return Failure(f"it crashed with {type(error).__name__}: {error!s:.1000}", is_crash=True)
         finally:
