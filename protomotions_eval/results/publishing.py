@@ -29,9 +29,9 @@ def publish(result: Result, folder: Path, add_media: Callable[[], object] | None
         with ctrl_c_held():
             save_result(result, folder)
             afterwards.enter_context(_saying_what_is_left(folder, add_media is not None))
-            afterwards.callback(write_report, folder, result)
             (folder / PAGE).unlink(missing_ok=True)
             clear_media(folder)
+            afterwards.callback(write_report, folder, result)
         if add_media is not None:
             add_media()
 
