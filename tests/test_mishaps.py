@@ -74,6 +74,7 @@ def test_too_little_memory_leaves_the_earlier_result(scored, tmp_path, command, 
     huge = ["--device", device, "--sim", "warp", "--num-envs", envs, "--set", "room.constraints=8192"]
     status, message = ending(start(out if command == "score" else tmp_path, *words, *huge, limit=limit))
     assert status == 1 and "out of memory" in message and "--num-envs" in message
+    assert command == "sweep" or message.startswith("error: out of memory")  # A sweep names the checkpoint first.
     assert contents(out) == before
 
 
@@ -87,7 +88,7 @@ def test_training_survives_ctrl_c_and_a_full_disk(tmp_path):
     process = start(tmp_path, *TRAIN)
     next(line for line in process.stdout if line.startswith("Epoch 2"))
     process.send_signal(signal.SIGINT)
-    assert ending(process) in INTERRUPTED
+    assert ending(process) == (130, "error: interrupted. Earlier results and checkpoints are intact.")
 
     last = (tmp_path / "last.safetensors").read_bytes()
     for room in (len(last) // 2, 100):  # Too little for the checkpoint, and then even for TensorBoard's log.
