@@ -16,8 +16,8 @@ from motion_lib.lists import list_line
 from motion_lib.wording import counted
 from protomotions_eval.motions import Motions
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.results.files import as_csv, prepare_folder, write_atomically
-from protomotions_eval.results.publishing import publish
+from protomotions_eval.results.files import as_csv, prepare_folder
+from protomotions_eval.results.publishing import publish_together
 from protomotions_eval.results.result import Episodes, Result
 from protomotions_eval.results.terminal import cap_note, console, progress_bar
 from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
@@ -109,13 +109,9 @@ def sim_to_sim(
     for sim, on_sim in zip(sims, configs, strict=True):
         with progress_bar(progress) as update:
             results[sim] = Scorer(motion_lib, on_sim, on_progress=update).score(policy)
-        if out is not None:
-            for name in (SUMMARY, TABLE, LIST):  # An earlier run's would not describe this result.
-                (out / name).unlink(missing_ok=True)
-            publish(results[sim], out / sim)
     comparison = SimToSim(results)
     if out is not None:
-        _save_differences(comparison, out)
+        publish_together(out, {out / sim: result for sim, result in results.items()}, _differences(comparison))
     return comparison
 
 
@@ -156,10 +152,9 @@ def _on(sim: str, options: ScoreConfig) -> ScoreConfig:
     return options.model_copy(update={"sim": sim, "device": device, "isaac_scene": scene})
 
 
-def _save_differences(comparison: SimToSim, folder: Path) -> None:
-    texts = {
+def _differences(comparison: SimToSim) -> dict[str, str]:
+    return {
         TABLE: as_csv(comparison.columns()),
         LIST: "".join(f"{list_line(clip)}\n" for clip in comparison.differing_clips),
         SUMMARY: json.dumps(comparison.summary(), indent=2) + "\n",
     }
-    write_atomically(folder, texts)

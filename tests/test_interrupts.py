@@ -11,7 +11,7 @@ import torch
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
-from protomotions_eval.results import publishing
+from protomotions_eval.results import announcing, publishing
 from protomotions_eval.results.files import write_atomically
 from protomotions_eval.runtime.interrupts import ctrl_c_held
 from tests.helpers import make_evaluator, mixed_clips, press_ctrl_c, rows
@@ -44,7 +44,23 @@ def in_a_finalizer(arguments):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("command", [as_an_extension_does, in_a_finalizer])
+def while_a_class_is_made(arguments):
+    """Python 3.11 makes a RuntimeError of it, and 3.12 adds a note."""
+    member = type("Member", (), {"__set_name__": lambda *unused: press_ctrl_c()})()
+    type("Owner", (), {"member": member})
+
+
+def with_a_library_adding_a_note(arguments):
+    try:
+        press_ctrl_c()
+    except KeyboardInterrupt as error:
+        error.add_note("while building a kernel")
+        raise
+
+
+@pytest.mark.parametrize(
+    "command", [as_an_extension_does, in_a_finalizer, while_a_class_is_made, with_a_library_adding_a_note]
+)
 def test_a_command_hears_ctrl_c_wherever_it_lands(monkeypatch, capsys, command):
     monkeypatch.setattr("protomotions_eval.cli.inspect.run", command)
     assert main(["inspect", "clips"]) == 130
@@ -84,11 +100,15 @@ def test_files_that_belong_together_are_replaced_together(monkeypatch, tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["new", "new"]
 
 
-@pytest.mark.parametrize(("step", "missing"), [("save_result", ""), ("write_report", ", without its report")])
-def test_a_result_that_replaced_the_earlier_one_is_owned_up_to(monkeypatch, capsys, tmp_path, step, missing):
+@pytest.mark.parametrize(
+    ("owner", "step", "missing"),
+    [(Path, "replace", ""), (publishing, "write_report", ", without its report"), (announcing, "announce", "")],
+)
+def test_a_result_that_replaced_the_earlier_one_is_owned_up_to(monkeypatch, capsys, tmp_path, owner, step, missing):
     words = [*map(str, SCORE), "--out", str(tmp_path), "--max-steps"]
     assert main([*words, "2"]) == 0
-    press_before(monkeypatch, publishing, step)
+    first_time = iter([True])
+    press_before(monkeypatch, owner, step, when=lambda: next(first_time, False))
     assert main([*words, "3"]) == 130
     assert capsys.readouterr().err == f"error: interrupted. The new result is in {tmp_path}{missing}.\n"
     assert pe.load_result(tmp_path).summary["max_steps"] == 3

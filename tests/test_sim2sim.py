@@ -1,16 +1,22 @@
 """One policy on both simulators."""
 
 import csv
+import errno
+import itertools
 import json
+from pathlib import Path
 
 import pytest
+import torch
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
+from protomotions_eval.scoring import Scorer
 from protomotions_eval.sim2sim import sim_to_sim
 from tests.clip_writers import write_npz
 from tests.helpers import swaying
 from tests.policy_writers import mjlab_export
+from tests.test_mishaps import SCORE, contents
 
 SIMS = ("mujoco", "warp")
 
@@ -44,6 +50,33 @@ def test_it_keeps_each_result_and_lists_the_clips_whose_verdicts_differ(tmp_path
     assert [clip.name for clip in pe.load_motions(out / "differing_clips.txt").clips] == ["=[b]close"]
     rates = json.loads((out / "sim2sim.json").read_text())["success_rates"]
     assert rates[passing] - rates[failing] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "calls_before", "error", "status"),
+    [
+        (Scorer, "score", 1, KeyboardInterrupt(), 130),
+        (Scorer, "score", 1, torch.OutOfMemoryError("CUDA out of memory"), 1),
+        # Each simulator has three files, and so have the differences.
+        *((Path, "write_bytes", calls, OSError(errno.ENOSPC, "No space left on device"), 1) for calls in (0, 3, 8)),
+    ],
+)
+def test_a_run_cut_short_leaves_the_earlier_one(
+    tmp_path, monkeypatch, capsys, owner, step, calls_before, error, status
+):
+    words = ["sim2sim", *map(str, SCORE[1:]), "--out", str(tmp_path), "--max-steps"]
+    assert main([*words, "2"]) == 0
+    before, original, calls = contents(tmp_path), getattr(owner, step), itertools.count()
+
+    def failing(*arguments):
+        if next(calls) == calls_before:
+            raise error
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, step, failing)
+    assert main([*words, "3"]) == status
+    assert capsys.readouterr().err.endswith(". Earlier results and checkpoints are intact.\n")
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from motion_lib.errors import InputError
+from protomotions_eval.runtime.aftermath import nothing_replaced, what_is_left
 from protomotions_eval.runtime.interrupts import ctrl_c_heard
 from protomotions_eval.runtime.shortages import shortage_behind, shortages_told_once
 
@@ -38,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # imported and again at the exit, would double the time of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+    what_is_left.set(nothing_replaced)
     try:
         with ctrl_c_heard(), shortages_told_once():
             arguments = _parse(argv)
@@ -46,12 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), status=2)
     except Exception as error:
         if shortage := shortage_behind(error):
-            return _cut_short(shortage, error, status=1)
+            return _cut_short(shortage, status=1)
         if isinstance(error, OSError):
             return _fail(str(error), status=1)
         raise
-    except KeyboardInterrupt as error:
-        return _cut_short("interrupted", error, status=130)
+    except KeyboardInterrupt:
+        return _cut_short("interrupted", status=130)
     return 0
 
 
@@ -69,10 +71,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _cut_short(message: str, error: BaseException, status: int) -> int:
-    """Says what is left on disk. Where that is not as it was, the error has a note."""
-    left = getattr(error, "__notes__", ["Earlier results and checkpoints are intact."])
-    return _fail(f"{message}. {' '.join(left)}", status)
+def _cut_short(message: str, status: int) -> int:
+    return _fail(f"{message}. {what_is_left.get()()}", status)
 
 
 def _fail(message: str, status: int) -> int:

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -37,13 +37,16 @@ def prepare_folder(folder: str | Path) -> Path:
 
 def save_result(result: Result, folder: str | Path) -> None:
     """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`."""
+    write_atomically(user_path(folder), result_files(result))
+
+
+def result_files(result: Result) -> dict[str, str]:
     failed = "".join(f"{list_line(clip)}\n" for clip in result.failed_clips)
-    texts = {
+    return {
         "episodes.csv": as_csv(result.episodes.columns()),
         "failed_clips.txt": failed,
         "summary.json": json.dumps(result.summary(), indent=2, allow_nan=False) + "\n",
     }
-    write_atomically(user_path(folder), texts)
 
 
 def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
@@ -52,9 +55,16 @@ def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> 
 
 
 def write_atomically(folder: Path, contents: Mapping[str, bytes | str]) -> None:
-    with staged(folder, contents.keys()) as staging:
-        for name, content in contents.items():
-            (staging / name).write_bytes(content if isinstance(content, bytes) else _encoded(content))
+    write_together({folder: contents})
+
+
+def write_together(folders: Mapping[Path, Mapping[str, bytes | str]]) -> None:
+    """No folder's files are replaced until those of every folder are written."""
+    with ExitStack() as replacing:
+        for folder, contents in folders.items():
+            staging = replacing.enter_context(staged(folder, contents.keys()))
+            for name, content in contents.items():
+                (staging / name).write_bytes(content if isinstance(content, bytes) else _encoded(content))
 
 
 @contextmanager

@@ -45,10 +45,7 @@ def ctrl_c_heard() -> Iterator[None]:
     except Exception as error:
         if not presses:
             raise
-        interrupt = KeyboardInterrupt()
-        for note in getattr(error, "__notes__", ()):
-            interrupt.add_note(note)
-        raise interrupt from error
+        raise KeyboardInterrupt from error
     finally:
         sys.unraisablehook = report
 
