@@ -39,6 +39,21 @@ threading.Thread(target=press, daemon=True).start()
 assert sweep(retries=0).errors == {}
 os._exit(0)
 """
+# As on a busy machine: loky's feeder thread ends late, and the process exits while that frees a semaphore.
+LATE_FEEDER = """
+import importlib, threading, time
+from joblib.externals.loky.backend.queues import Queue
+from tests.sweep_helpers import sweep
+locks = importlib.import_module("joblib.externals.loky.backend.synchronize")
+feed, unlink = Queue._feed, locks.sem_unlink
+Queue._feed = staticmethod(lambda *arguments: (feed(*arguments), time.sleep(0.1)))
+def unlink_slowly(name):
+    unlink(name)
+    time.sleep(60 if threading.current_thread().name == "QueueFeederThread" else 0)
+locks.sem_unlink = unlink_slowly
+assert sweep().errors == {}
+time.sleep(0.3)
+"""
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -121,6 +136,11 @@ def test_checkpoints_that_kill_or_crash_their_worker_are_errors_and_the_rest_go_
 def test_a_worker_leaves_ctrl_c_to_the_driver_from_its_start():
     finished = subprocess.run([sys.executable, "-c", PRESSING], capture_output=True, text=True, process_group=0)
     assert finished.returncode == 0 and "Traceback" not in finished.stderr
+
+
+def test_no_warning_of_leaks_follows_a_sweeps_last_line():
+    finished = subprocess.run([sys.executable, "-c", LATE_FEEDER], capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
 
 
 def test_a_checkpoint_that_hangs_is_given_up():

@@ -43,7 +43,12 @@ class ProcessWorker:
         return exit_code[1] if exit_code else repr(error)
 
     def stop(self) -> None:
+        calls = self._executor._call_queue
         self._executor.shutdown(kill_workers=True)
+        # loky does not wait for the daemon thread that feeds the worker. Cut off by our exit while it frees its
+        # semaphores, it would leave warnings of leaks. One that is stuck on the dead worker's pipe frees nothing.
+        if calls._thread is not None:
+            calls._thread.join(timeout=1)
 
 
 @contextmanager
