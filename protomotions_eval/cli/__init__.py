@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from motion_lib.errors import InputError
+from motion_lib.wording import printable
 from protomotions_eval.runtime.aftermath import nothing_replaced, what_is_left
 from protomotions_eval.runtime.interrupts import ctrl_c_heard
 from protomotions_eval.runtime.shortages import shortage_behind, shortages_told_once
@@ -76,5 +77,5 @@ def _cut_short(message: str, status: int) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", message, file=sys.stderr)
+    print("error:", printable(message), file=sys.stderr)
     return status

@@ -86,7 +86,7 @@ def print_comparison(comparison: Comparison) -> None:
     lines += [f"Not ranked: {label}: {error}" for label, error in summary["errors"].items()]
     if "gate" in summary:
         lines += [f"Regression: {regression}" for regression in comparison.regressions] or _gate_passed(summary)
-    out.print(_printable("\n".join(lines)))
+    out.print("\n".join(lines))
 
 
 def _regressions(summary: dict[str, Any], margin: float | None, max_lost: int | None) -> Iterator[str]:
@@ -123,7 +123,7 @@ def _ranking_table(mode: dict[str, Any]) -> Table:
         if pair := paired(mode, entry["label"], mode["ranking"][0]["label"]):
             difference, low, high = (100 * value for value in (pair["difference"], *pair["interval"]))
             cells += [f"{difference:+.1f}", f"{low:+.1f} to {high:+.1f}", pair["verdict"]]
-        table.add_row(str(entry["rank"]), _printable(entry["label"]), *cells)
+        table.add_row(str(entry["rank"]), entry["label"], *cells)
     return table
 
 
@@ -146,8 +146,3 @@ def _findings(mode: dict[str, Any], baseline: str) -> Iterator[str]:
 def _some(names: list[str]) -> str:
     listed = ", ".join([*names[:_NAMES_SHOWN], *["..."] * (len(names) > _NAMES_SHOWN)])
     return f"{len(names):,} ({listed})" if names else "none"
-
-
-def _printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

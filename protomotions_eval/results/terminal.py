@@ -4,13 +4,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from motion_lib.wording import counted
+from motion_lib.wording import counted, printable
 from protomotions_eval.results.result import Result
 
 if TYPE_CHECKING:
@@ -19,9 +20,15 @@ if TYPE_CHECKING:
 _HEADLINE_METRICS = ("global_pos_error", "local_pos_error", "joint_error", "normalized_jerk")
 
 
-def console() -> Console:
-    """Names of clips and files are printed as they are, never read as markup."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:  # type: ignore[override]
+        """Rich passes every printed string and table cell through here."""
+        return super().render_str(printable(text), **options)
+
+
+def console(stderr: bool = False) -> Console:
+    """Prints names of clips and files as plain text: neither markup nor escape sequences in them take effect."""
+    return _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
 
 
 def _bar(visible: bool, clock: progress.ProgressColumn) -> progress.Progress:
