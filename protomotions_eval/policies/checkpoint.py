@@ -66,4 +66,4 @@ class Checkpoint:
             tracker.load_state_dict(section(self.tensors, "model.policy.module"), assign=True)
         except RuntimeError:
             raise InputError("its weights do not match its header; copy it again") from None
-        return Policy(tracker, self.header.contract)
+        return Policy(tracker, self.header.contract, contract_source="the checkpoint")

@@ -9,6 +9,9 @@ from torch import nn
 
 from protomotions_eval.policies.contract import Contract
 
+IN_PYTHON = "Python code"
+"""The source of a contract that a program passed as an object."""
+
 
 class Policy(nn.Module):
     """A torch module with its contract.
@@ -22,15 +25,24 @@ class Policy(nn.Module):
         forward(observation, context) -> (action, next context)
 
     The noise is standard normal and is drawn from the episode's key.
+
+    Attributes:
+        contract_source: A short phrase that says where the contract came from, such as "the checkpoint".
     """
 
     def __init__(
-        self, module: nn.Module, contract: Contract, source: Path | None = None, weight_files: Sequence[Path] = ()
+        self,
+        module: nn.Module,
+        contract: Contract,
+        source: Path | None = None,
+        weight_files: Sequence[Path] = (),
+        contract_source: str = IN_PYTHON,
     ) -> None:
         """`weight_files` are those that `source` refers to."""
         super().__init__()
         self.module = module
         self.contract = contract
+        self.contract_source = contract_source
         self.source = source
         # Hashed now: a trainer may replace the file while it is being scored.
         files = [] if source is None else [source, *weight_files]
