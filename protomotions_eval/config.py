@@ -2,14 +2,16 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
 
-from motion_lib.errors import InputError
+from motion_lib.errors import InputError, blamed_on
 from motion_lib.paths import user_path
+from motion_lib.yaml_files import load_yaml
 
 _MAX_YAML_BYTES = 2**20
 
@@ -20,8 +22,9 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_texts(value: Any) -> Any:
-    """YAML reads a name such as 12 as a number."""
-    return None if value is None else [str(name) for name in _as_list(value)]
+    """In Python a name may be a number or a path. What cannot be a name is left for pydantic to refuse."""
+    names = _as_list(value)
+    return names and [name if isinstance(name, dict | list | None) else str(name) for name in names]
 
 
 def _split_at_commas(value: Any) -> Any:
@@ -39,7 +42,7 @@ class Config(BaseModel):
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
         """The file's settings with the overrides on top. A dotted key, such as `room.contacts`, reaches inside."""
-        settings = {} if file is None else read_yaml(file)
+        settings = {} if file is None else read_yaml(file, typed=False)
         for key, value in (overrides or {}).items():
             settings = _with_override(settings, key.split("."), value)
         try:
@@ -48,6 +51,14 @@ class Config(BaseModel):
             keys = (".".join(map(str, problem["loc"])) + "." for problem in error.errors())
             overridden = all(key.startswith(tuple(f"{given}." for given in overrides or ())) for key in keys)
             raise InputError(("" if file is None or overridden else f"{file}: ") + explain(error)) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_numbers(cls, value: Any, info: Any) -> Any:
+        """YAML's scalars arrive as text, so that a name such as `010` is kept. Only numeric keys make numbers of it."""
+        if not isinstance(value, str | list) or not _takes_numbers(cls.model_fields[info.field_name].annotation):
+            return value
+        return [_as_number(item) for item in value] if isinstance(value, list) else _as_number(value)
 
     @field_validator("*")
     @classmethod
@@ -71,23 +82,35 @@ def explain(error: ValidationError) -> str:
     return "; ".join(f"{key}: {problem}" if key else problem for key, problem in problems)
 
 
-def parse_yaml(text: str | bytes, origin: str | Path) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
+def parse_yaml(text: str | bytes, origin: str | Path, *, typed: bool = False) -> Any:
+    """`load_yaml`, with errors that name where the text came from."""
+    with blamed_on(origin):
+        return load_yaml(text, typed=typed)
 
 
-def read_yaml(file: str | Path) -> dict[str, Any]:
+def read_yaml(file: str | Path, *, typed: bool = True) -> dict[str, Any]:
+    """A file of settings. Those that go to a `Config` must be read with `typed=False`, which keeps names as written."""
     file = user_path(file)
     if not file.is_file():
         raise InputError(f"{file}: no such file; check the path")
     if file.stat().st_size > _MAX_YAML_BYTES:
         raise InputError(f"{file}: a config may hold {_MAX_YAML_BYTES >> 20} MiB; put long lists of clips in a .txt")
-    settings = parse_yaml(file.read_bytes(), file)
+    settings = parse_yaml(file.read_bytes(), file, typed=typed)
     if not isinstance(settings, dict | None):
         raise InputError(f"{file}: expected lines of the form `key: value`")
     return settings or {}
+
+
+def _takes_numbers(annotation: Any) -> bool:
+    return annotation in (int, float) or any(map(_takes_numbers, get_args(annotation)))
+
+
+def _as_number(value: Any) -> Any:
+    """`010` is 10, as it is in a flag. Text that is no number is left for the key's own validators."""
+    for parse in (int, partial(int, base=0), float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return parse(value)
+    return value
 
 
 def _with_override(settings: Any, keys: list[str], value: Any) -> Any:

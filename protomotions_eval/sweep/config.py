@@ -26,7 +26,7 @@ _PLURALS = {"mode": "modes", "seed": "seeds"}
 
 
 def _as_checkpoints(value: Any) -> Any:
-    """YAML reads a label such as 500 as a number, and a mapping stands for `LABEL=PATH` texts."""
+    """A mapping stands for `LABEL=PATH` texts, and one path for a list of one."""
     if isinstance(value, dict):
         return [f"{label}={place}" for label, place in value.items()]
     if isinstance(value, str | Path):
