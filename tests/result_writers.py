@@ -50,7 +50,7 @@ def saved(folder, success, **options):
     return folder
 
 
-def saved_sweep(folder, checkpoints, modes=("nominal", "execution"), seeds=(0, 1), errors=None):
+def saved_sweep(folder, checkpoints, modes=("nominal", "execution"), seeds=(0, 1), errors=None, names=None):
     """`checkpoints` maps a label to its success on each clip. Outside `nominal`, low friction makes all fail."""
     for label, success in checkpoints.items():
         for mode in modes:
@@ -59,6 +59,6 @@ def saved_sweep(folder, checkpoints, modes=("nominal", "execution"), seeds=(0, 1
                 drawn = {} if mode == "nominal" else {"friction": friction}
                 own = np.array(success, bool) & ((friction > 0.9) | (not drawn))
                 options = {"conditions": drawn, "mode": mode, "seed": seed, "checkpoint_sha256": label}
-                saved(folder / label / mode / f"seed_{seed}", own, **options)
+                saved(folder / label / mode / f"seed_{seed}", own, names=names, **options)
     (folder / "sweep.json").write_text(json.dumps({"format_version": 1, "errors": errors or {}}))
     return folder

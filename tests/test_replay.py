@@ -17,9 +17,9 @@ from protomotions_eval.cli import main
 from protomotions_eval.replays.filming import Filmer
 from protomotions_eval.replays.inputs import stored_config
 from protomotions_eval.replays.replay import ReplayMismatchError, replay
-from protomotions_eval.replays.rows import Row, choose
+from protomotions_eval.replays.rows import Row
 from protomotions_eval.replays.takes import Take, play_again
-from protomotions_eval.replays.videos import add_videos
+from protomotions_eval.replays.videos import add_videos, choose
 from protomotions_eval.results.media import read_media
 from tests.helpers import CONTRACT, JOINTS, mixed_clips, mlp_policy, posed, recurrent_policy, swaying
 from tests.test_looks import is_black, is_ghost
@@ -284,15 +284,14 @@ def test_a_long_episode_is_cut_to_its_failure_or_its_liveliest_part():
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from("abcdef"), st.sampled_from(["", "fell", "tilted"])), min_size=1),
+    st.lists(st.tuples(st.sampled_from("abcdef"), st.booleans(), st.integers(0, 4)), min_size=1),
     st.integers(1, 8),
 )
-def test_the_choice_has_as_many_of_each_outcome_and_as_many_clips_as_it_can(episodes, count):
-    clips, failure = map(np.array, zip(*episodes, strict=True))
-    numbers = np.random.default_rng(0).random(len(clips))
-    columns = {"clip_sha256": clips, "failure": failure, "success": failure == ""}
-    chosen = choose(columns | {"progress": numbers, "local_pos_error": numbers}, count)
-    for outcome in (failure == "", failure != ""):
-        own = [index for index in chosen if outcome[index]]
-        assert len(own) == len(set(own)) == min(count, outcome.sum())
-        assert len(set(clips[own])) == min(count, len(set(clips[outcome])))
+def test_the_choice_follows_the_table_and_takes_every_clip_before_any_twice(episodes, count):
+    clips, success, steps = map(np.array, zip(*episodes, strict=True))
+    expected = []
+    for outcome in (False, True):
+        rows = sorted(np.flatnonzero(success == outcome), key=lambda row: 0 if outcome else steps[row])
+        is_further = {row: clips[row] in clips[rows[:place]] for place, row in enumerate(rows)}
+        expected += sorted(rows, key=is_further.get)[:count]
+    assert choose({"clip_sha256": clips, "success": success, "steps": steps}, count) == expected

@@ -1,23 +1,32 @@
 """The pages, driven in headless Chromium."""
 
+import json
 import os
 import shutil
-from urllib.parse import unquote
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pytest
 
 import protomotions_eval as pe
+from motion_lib.defects import Defect
+from protomotions_eval.cli import main
 from protomotions_eval.rendering.video import write_image, write_video
 from protomotions_eval.results.compare import compare
-from protomotions_eval.results.media import MediaItem, add_media, media_path
+from protomotions_eval.results.media import MediaItem, add_media, media_path, read_media
 from protomotions_eval.results.report import result as result_page
 from protomotions_eval.results.report import write_report, write_sweep_report
-from tests.helpers import mixed_clips, mlp_policy
+from tests.helpers import mixed_clips, mlp_policy, swaying
 from tests.result_writers import RELEASED, made_up, saved, saved_sweep
+from tests.task_helpers import START, Playing
+from tests.test_policies import export
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = ["</script><script>document.title='run'</script>", "<img src=x onerror=alert(1)>", "<!--<script>", "=1+1"]
+LONG = "g1_tracking_flat-2026-01-02_10-11-12_wide_randomisation_{}_history-model_2000"
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +76,16 @@ def sort_by(page, title):
     page.locator("#table th").get_by_text(title, exact=True).click()
 
 
+def add_picture(folder, caption):
+    write_image(file := media_path(folder, "seen", ".png"), np.full((32, 48, 3), 40, np.uint8))
+    add_media(folder, [MediaItem(file=file.name, caption=caption)])
+
+
+def add_video(folder, clip, repeat=0):
+    write_video(file := media_path(folder, clip, ".mp4"), [np.zeros((32, 48, 3), np.uint8)] * 2, 10)
+    add_media(folder, [MediaItem(file=file.name, caption="", clip=clip, repeat=repeat)])
+
+
 def test_the_page_shows_what_was_scored(tmp_path, visit):
     result = pe.score(mlp_policy(), mixed_clips(), out=tmp_path, sim="mujoco", criteria="protomotions-g1,phc")
     summary, columns = result.summary(), result.episodes.columns()
@@ -105,7 +124,7 @@ def test_a_hundred_thousand_rows_are_sorted_filtered_and_paged(tmp_path, visit):
     errors = columns["local_pos_error"].astype(np.float32)
     for sign in (1, -1):
         sort_by(page, "local_pos_error (m)")
-        order = np.lexsort((columns["progress"], columns["success"], sign * errors))
+        order = np.lexsort((np.where(columns["success"], 0, columns["steps"]), columns["success"], sign * errors))
         order = order[~np.isnan(errors[order])]
         assert column(page, "Clip") == columns["clip"][order[:25]].tolist()
     page.click("#next")
@@ -228,3 +247,299 @@ def test_a_tasks_page_speaks_of_episodes(tmp_path, visit):
     assert "touch" in page.inner_text("header")
     assert "black images" in page.inner_text(".notes")
     assert "clips" not in page.inner_text("main").lower()
+
+
+def view_of(page):
+    """All that the long table and its controls show."""
+    controls = page.locator("#table :is(input, select)").evaluate_all("all => all.map(it => [it.value, it.checked])")
+    return controls, page.inner_text("#table table"), page.inner_text("#shown"), page.locator("[aria-sort]").count()
+
+
+def test_back_from_a_run_returns_to_the_filtered_rows(tmp_path, visit):
+    old, new = np.arange(18) == 0, np.arange(18) > 0
+    page = visit(write_sweep_report(saved_sweep(tmp_path, {"a": old, "b": new}, modes=["nominal"], seeds=[0])))
+    assert page.inner_text("#shown") == "1 to 18 of 18"
+    page.get_by_label("Gained or lost").select_option("Lost by b")
+    page.locator("a.score").first.click()
+    page.wait_for_selector(".headline")
+    page.go_back()
+    assert page.get_by_label("Gained or lost").input_value() == "Lost by b"
+    assert column(page, "Clip") == ["clip000000"]
+
+
+def test_back_from_a_video_and_a_reload_keep_the_search_menus_order_and_page(tmp_path, visit):
+    add_video(saved(tmp_path, np.arange(300) % 2), "clip000040")
+    page = visit(write_report(tmp_path))
+    untouched = view_of(page)
+    page.fill("#search", "clip0000")
+    page.get_by_label("All results").select_option("failure")
+    page.get_by_label("All columns").check()
+    for _ in range(2):
+        sort_by(page, "Clip")
+    page.click("#next")
+    chosen = view_of(page)
+    assert page.inner_text("#shown") == "26 to 50 of 50"
+
+    page.get_by_role("link", name="play").click()
+    page.wait_for_url("**/*.mp4")
+    page.go_back()
+    assert view_of(page) == chosen
+    page.reload()
+    assert view_of(page) == chosen
+
+    # The folder is scored again, and the menu no longer has the chosen option.
+    write_report(saved(tmp_path, np.ones(300)))
+    page.reload()
+    assert page.inner_text("#shown") == "26 to 50 of 100"
+    write_report(saved(tmp_path, np.arange(300) % 2))
+    page.goto("about:blank")
+    assert view_of(visit(tmp_path / "report.html")) == untouched
+
+
+def test_failures_are_listed_by_their_seconds(tmp_path, visit):
+    result = made_up(np.arange(24) % 6 == 0)
+    page = visit(write_report(tmp_path, result))
+    columns = result.episodes.columns()
+    seconds, progress = (columns[name][~columns["success"]] for name in ("steps", "progress"))
+    assert list(map(float, column(page, "Ended at (s)")))[:20] == sorted(seconds / 50)
+    assert seconds[progress.argsort()].tolist() != sorted(seconds)
+
+
+def test_the_first_failure_is_filmed_and_the_pages_command_films_another(tmp_path, visit, monkeypatch):
+    monkeypatch.setattr("protomotions_eval.replays.filming.Filmer.steps_shown", lambda *_: np.arange(1, 3))
+    monkeypatch.chdir(tmp_path)
+    export("policy.onnx", action_mode="reference_residual")
+    Path("clips").mkdir()
+    # The earliest failure is at the largest share of its clip, and its name is the last.
+    for name, steps, lifted_from in (("-it's $HOME", 200, 24), ("middle", 60, 16), ("short", 16, 8)):
+        qpos = swaying(0, steps).qpos.copy()
+        qpos[lifted_from:, 2] += 0.06 * np.arange(len(qpos) - lifted_from).clip(max=8)
+        np.savetxt(f"clips/{name}.csv", qpos, delimiter=",")
+    command = ["score", "policy.onnx", "--motions", "clips", "--fps", "50", "--quat-order", "wxyz", "--sim", "mujoco"]
+    assert main([*command, "--repeats", "2", "--out", "out", "--videos", "1"]) == 0
+    page = visit(tmp_path / "out/report.html")
+    assert column(page, "Clip") == ["short"] * 2 + ["middle"] * 2 + ["-it's $HOME"] * 2
+    assert column(page, "Video") == ["play"] + ["replay"] * 5
+
+    page.get_by_role("button", name="replay").last.click()
+    copied = page.evaluate("getSelection().toString()")
+    split = f"printf '%s\\n' {copied}"
+    program, *arguments = subprocess.run(
+        ["sh", "-c", split], capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    monkeypatch.chdir("out")
+    assert program == "protomotions-eval" and main(arguments) == 0
+    assert [(item.clip, item.repeat) for item in read_media(".")] == [("short", 0), ("-it's $HOME", 1)]
+    page.reload()
+    assert column(page, "Video") == ["play", *["replay"] * 4, "play"]
+
+
+def test_a_task_films_the_failure_that_heads_its_table(tmp_path, visit):
+    lying = START.copy()
+    lying[2:7], lying[7:] = (0.1, 0.5**0.5, 0, 0.5**0.5, 0), 1.5
+
+    class LyingDown(Playing):
+        """In the first episode it stands for longer before it lies down."""
+
+        def reset(self, slots, seeds):
+            self.ages |= {slot: 20 * (slot > 0) for slot in slots}
+
+    policy = LyingDown(np.array([START] * 21 + [lying]))
+    pe.score_task("navigate", policy, out=tmp_path, episodes=2, num_envs=2, image_size=16, sim="mujoco")
+    page = visit(tmp_path / "report.html")
+    assert column(page, "Reason") == ["fall"] * 2 and column(page, "Episode")[0].endswith("00001")
+    assert column(page, "Video") == ["playplay", ""]
+    assert "replay" not in page.inner_text("main")
+
+
+def test_in_a_task_the_cap_cuts_short_only_timeouts(tmp_path, visit):
+    options = {"mode": "vision", "episodes": 4, "image_size": 16, "sim": "mujoco", "max_steps": 48, "media": False}
+    columns = pe.score_task("touch", "expert", out=tmp_path, **options).episodes.columns()
+    page, timeouts = visit(tmp_path / "report.html"), (columns["failure"] == "timeout").sum()
+    assert 0 < timeouts < 4 == columns["capped"].sum()
+    assert f"cut {timeouts} episode" in page.inner_text(".notes")
+
+
+def test_the_cap_cuts_short_only_episodes_that_were_still_running(tmp_path, visit):
+    falling, lasting, brief = swaying(0, 40, rise=3.5), swaying(1, 40), swaying(2, 6)
+    pe.score(mlp_policy(), [falling, lasting, brief], out=tmp_path, sim="mujoco", max_steps=20, repeats=1)
+    columns = pe.load_result(tmp_path).columns
+    assert (columns["capped"].tolist(), columns["success"].tolist()) == ([True, True, False], [False, True, True])
+    assert "The cap of 20 steps cut 1 episode short." in visit(tmp_path / "report.html").inner_text(".notes")
+
+    # Release 0.2.0 stored the number of episodes whose clips are longer than the cap.
+    summary = tmp_path / "summary.json"
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"num_capped": 2}))
+    assert "cut 1 episode short" in visit(write_report(tmp_path)).inner_text(".notes")
+    pe.score(mlp_policy(), [falling], out=tmp_path, sim="mujoco", max_steps=20, repeats=1)
+    page = visit(tmp_path / "report.html")
+    assert "cut" not in page.inner_text(".notes") and "end or cap" in page.inner_text("#failures")
+
+
+def test_the_defects_filter_finds_a_clip_under_each_of_its_defects(tmp_path, visit):
+    result, kinds = made_up([1] * 4), [["jump"], ["jump", "under_floor"], ["under_floor"], []]
+    clips = [
+        replace(clip, defects=tuple(Defect(kind, "") for kind in own))
+        for clip, own in zip(result.episodes.clips, kinds, strict=True)
+    ]
+    page = visit(write_report(tmp_path, replace(result, episodes=replace(result.episodes, clips=clips))))
+    expected = {"jump": [0, 1], "under_floor": [1, 2], "With a defect": [0, 1, 2], "Without defects": [3]}
+    for option, rows in expected.items():
+        page.get_by_label("Any defects").select_option(option)
+        assert column(page, "Clip") == [clips[row].name for row in rows]
+        assert column(page, "Defects") == [" ".join(kinds[row]) for row in rows]
+
+
+# For each text that holds the word, whether its first and last letters are both on top at their own places.
+IS_READABLE = """(root, word) => {
+  const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT), found = [];
+  while (walker.nextNode()) {
+    const text = walker.currentNode, start = text.data.indexOf(word), parent = text.parentElement;
+    if (start < 0 || !parent.checkVisibility() || parent.closest("select, svg")) continue;
+    window.scrollBy(0, parent.getBoundingClientRect().top - 100);
+    found.push([start, start + word.length - 1].every((place) => {
+      const letter = new Range();
+      letter.setStart(text, place);
+      letter.setEnd(text, place + 1);
+      const { x, y, width, height } = letter.getBoundingClientRect();
+      return parent.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+    }));
+  }
+  return found;
+}"""
+
+
+def long_named_sweep(folder):
+    labels, names = [LONG.format(it) for it in ("long", "short", "no")], [LONG.format(i) for i in range(30)]
+    success = {label: np.arange(30) >= 9 * i for i, label in enumerate(labels)}
+    return write_sweep_report(saved_sweep(folder, success, names=names)), labels, names
+
+
+@pytest.mark.parametrize("width", [400, 1280])
+def test_long_labels_and_clip_names_are_shown_whole(tmp_path, visit, width):
+    file, labels, names = long_named_sweep(tmp_path)
+    page = visit(file)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.get_by_text("Pair by pair").click()
+    for part, word in [
+        *((part, label) for part in ("#overview", "#ranking", ".sensitivity") for label in labels),
+        ("#table", names[10]),
+    ]:
+        assert set(page.locator(part).evaluate(IS_READABLE, word)) == {True}, part
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    if width > 1000:
+        assert all(page.locator("#table thead").evaluate(IS_READABLE, label) == [True] for label in labels)
+        menu = page.get_by_label("Gained or lost")
+        shown = menu.bounding_box()["width"]
+        assert shown == menu.evaluate("it => (it.style.maxWidth = 'none', it.getBoundingClientRect().width)")
+
+
+def test_names_stay_in_view_when_a_wide_table_scrolls(tmp_path, visit):
+    def scrolled_to_the_end(page, part):
+        frames = page.locator(f"{part}.scroll, {part} .scroll").all()
+        assert frames and all(it.evaluate("it => (it.scrollLeft = 1e6, it.scrollLeft > 0)") for it in frames)
+        return page.locator(part)
+
+    page = visit(write_sweep_report(saved_sweep(tmp_path, {f"model_{i}": np.arange(30) >= i for i in range(8)})))
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.get_by_text("Pair by pair").click()
+    for part, word in (("#overview", "model_3"), ("#ranking", "model_3"), ("#table", "clip000002")):
+        assert set(scrolled_to_the_end(page, part).evaluate(IS_READABLE, word)) == {True}, part
+
+    page = visit(write_report(saved(tmp_path / "one", np.ones((1, 20)))))
+    page.get_by_text("Every metric").click()
+    assert scrolled_to_the_end(page, "#provenance").evaluate(IS_READABLE, "joint_vel_error") == [True]
+    page.set_viewport_size({"width": 1000, "height": 800})
+    page.get_by_label("All columns").check()
+    assert scrolled_to_the_end(page, "#table").evaluate(IS_READABLE, "clip000000") == [True] * 20
+    page.wait_for_function(f"() => ({IS_READABLE})(document.querySelector('#table thead'), 'Repeat')[0]")
+
+
+def files_reached(visit, file):
+    """The page, and every file that it or a page that it links to refers to. Each must exist."""
+    assert file.is_file()
+    if file.suffix != ".html":
+        return {file}
+    urls = visit(file).locator("a[href], img, video").evaluate_all("all => all.map(it => it.href || it.src)")
+    return {file}.union(*(files_reached(visit, Path(unquote(urlparse(url).path))) for url in set(urls)))
+
+
+def test_a_comparison_keeps_its_links_when_copied_alone_or_moved_with_its_runs(tmp_path, visit):
+    tree = tmp_path / "tree"
+    runs = [saved(tree / "a", [1, 1, 1, 0]), saved(tree / "b", [1, 0, 0, 0])]
+    for run in runs:
+        add_picture(run, run.name)
+        add_video(run, "clip000003")
+    write_report(runs[0])  # The other has no page of its own.
+    before = {file: file.stat().st_mtime_ns for run in runs for file in run.rglob("*")}
+    compare(runs, out=tree / "out")
+    assert before == {file: file.stat().st_mtime_ns for run in runs for file in run.rglob("*")}
+
+    alone = shutil.copytree(tree / "out", tmp_path / "elsewhere/alone")
+    for folder in (alone, tree.rename(tmp_path / "moved") / "out"):
+        reached = files_reached(visit, folder / "report.html")
+        assert sorted(file.suffix for file in reached) == [".html"] * 3 + [".mp4"] * 2 + [".png"] * 2
+        for index, rate in enumerate(("75.0%", "25.0%")):
+            page = visit(folder / "report.html")
+            page.locator("a.score").nth(index).click()
+            assert page.inner_text(".headline") == rate
+
+
+def test_comparing_again_removes_the_earlier_copies_and_nothing_else(tmp_path, visit):
+    runs, out = [saved(tmp_path / name, [1, name == "a"]) for name in "abc"], tmp_path / "out"
+    for run in runs:
+        add_picture(run, run.name)
+    compare(runs, out=out)
+    notes = [page.with_name("notes.txt") for page in out.glob("*/*/report.html")]
+    for note in notes:
+        note.write_text("mine")
+    compare(runs[:2], out=out)
+    kept = {file for file in out.rglob("*") if file.is_file() and file.suffix != ".json"}
+    assert len(notes) == 3 and kept == files_reached(visit, out / "report.html") | set(notes)
+
+
+def test_a_sweep_links_its_own_runs_and_renews_pages_of_an_earlier_release(tmp_path, visit):
+    sweep = saved_sweep(tmp_path, {"a": [1, 0]}, modes=["nominal"], seeds=[0])
+    run_page = write_report(sweep / "a/nominal/seed_0")
+    lines = run_page.read_text().splitlines()
+    run_page.write_text("\n".join(it for it in lines if "generator" not in it).replace("Success rate", "Outdated"))
+    assert files_reached(visit, write_sweep_report(sweep)) == {sweep / "report.html", run_page}
+    assert "Outdated" not in run_page.read_text()
+    written = run_page.stat().st_mtime_ns
+    write_sweep_report(sweep)
+    assert run_page.stat().st_mtime_ns == written
+
+
+def test_a_comparison_says_whose_pictures_it_shows_and_prefers_a_policy_that_saw(tmp_path, visit):
+    runs = {"lucky": ([1, 1], True), "seeing": ([1, 0], False), "unlucky": ([0, 0], True)}
+    for label, (success, blind) in runs.items():
+        add_picture(saved(tmp_path / label, success, task={"name": "touch", "blind": blind}), f"Taken in {label}")
+    compare([tmp_path / label for label in runs], out=tmp_path)
+    page = visit(tmp_path / "report.html")
+    assert page.locator("figcaption").all_inner_texts() == ["Taken in seeing"]
+    assert page.inner_text(".whose").split() == ["seeing", "seed", "0"]
+    assert page.locator("#overview .label").all_inner_texts() == ["lucky blind", "seeing", "unlucky blind"]
+
+    compare([tmp_path / "unlucky", tmp_path / "lucky"], out=tmp_path)
+    assert visit(tmp_path / "report.html").inner_text(".whose").split()[:2] == ["lucky", "blind"]
+    assert "given black images" in page.inner_text(".whose")
+
+
+def test_the_worst_factor_is_named_and_put_first(tmp_path, visit):
+    # Few episodes are dim, so the larger loss is the less certain one. Mass has two effects, and both are smaller.
+    rng = np.random.default_rng(0)
+    drawn = {"mass": rng.choice([0.5, 1, 1.5], 4000), "light": np.where(np.arange(4000) % 50, "plain", "dim")}
+    heavy = (drawn["mass"] == 1.5) & (rng.random(4000) < 0.4)
+    both = saved(tmp_path / "both", ~heavy & (drawn["light"] != "dim"), conditions=drawn)
+    page = visit(write_report(both))
+    assert [it.split()[0] for it in page.locator(".factor.found h3").all_inner_texts()] == ["light", "mass"]
+    words = page.inner_text(".worst").split()
+    assert float(words.pop(7)) == pytest.approx(100 * (1 - 0.4 / 3), abs=5)
+    assert " ".join(words) == "The worst factor is light: success is points lower at dim than at plain."
+
+    compare([both, saved(tmp_path / "one", ~heavy, conditions=drawn)], out=tmp_path / "out")
+    page = visit(tmp_path / "out/report.html")
+    assert [it.split()[0] for it in page.locator(".factor h3").all_inner_texts()] == ["light", "mass"]
+    named = [line.split()[0:6:5] for line in page.locator(".worst li").all_inner_texts()]
+    assert named == [["one", "mass:"], ["both", "light:"]]
+    assert "No factor has" in visit(write_report(saved(both, np.ones(4000), conditions=drawn))).inner_text(".worst")

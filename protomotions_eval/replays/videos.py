@@ -4,15 +4,19 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
+from motion_lib.wording import printable
 from protomotions_eval.evaluator.config import Trial
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.rendering.video import write_video
 from protomotions_eval.replays.filming import SECONDS, Filmer
-from protomotions_eval.replays.rows import Row, choose
+from protomotions_eval.replays.rows import Columns, Row
 from protomotions_eval.replays.takes import Take, play_again
 from protomotions_eval.results.media import MediaItem, add_media, media_path
+from protomotions_eval.results.report.result import table_order
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.terminal import counting_bar
 
@@ -51,11 +55,23 @@ def add_videos(
         filmer = Filmer(robot, config, motion_lib.fps, meshes)
         for row, take in zip(rows, play_again(policy, motion_lib, robot, config, rows), strict=True):
             if difference := row.difference(take.row):
-                _log.warning("%s did not repeat, and its video says so: %s", row.clip, difference)
+                _log.warning("%s did not repeat, and its video says so: %s", printable(row.clip), difference)
             items.append(write_take(filmer, row, take, video_path(folder, row, take)))
             add_media(folder, items[-1:])
             advance()
     return items
+
+
+def choose(columns: Columns, count: int) -> list[int]:
+    """The indices of the first `count` failures in the page's table, and then of the first `count` successes.
+
+    A clip's further episodes are taken only once every other clip with that outcome has been.
+    """
+    order, chosen = table_order(columns), []
+    for rows in (order[~columns["success"][order]], order[columns["success"][order]]):
+        firsts = np.sort(np.unique(columns["clip_sha256"][rows], return_index=True)[1])
+        chosen += np.r_[rows[firsts], np.delete(rows, firsts)][:count].tolist()
+    return chosen
 
 
 def video_path(folder: str | Path, row: Row, take: Take) -> Path:

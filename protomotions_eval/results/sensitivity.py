@@ -24,6 +24,8 @@ _FOLLOWING = 0.5  # The share of a numeric factor's variance that a text factor 
 @dataclass(frozen=True)
 class _Factor:
     name: str
+    drawn: np.ndarray
+    """[episodes]"""
     terms: dict[str, np.ndarray]
     """By effect, [episodes]. Each spans 1, so that its coefficient is a change of the success rate."""
     bins: np.ndarray
@@ -36,10 +38,11 @@ class _Factor:
 def sensitivity(
     success: np.ndarray, clips: np.ndarray, conditions: Mapping[str, np.ndarray], confidence: float = 0.95
 ) -> dict[str, Any]:
-    """The factors, strongest first, each with its effects and its curve. All effects' intervals hold together.
+    """The factors, worst first, each with its effects and its curve. All effects' intervals hold together.
 
     A numeric factor has a `slope`, the change of success from its lowest value to its highest, and a `bend`, that from
     its middle to its ends. A text factor has an effect for each level but the commonest, against that one.
+    A factor's `loss` is how far success falls from its `best` value to its `worst`. See `severity` for the order.
 
     Args:
         success: [episodes]
@@ -66,8 +69,13 @@ def sensitivity(
         found = _fit(success.astype(float), groups, factors, confidence)
         tangled = "varies only with the clip or with other factors"
         skipped |= {factor["name"]: tangled for factor in found if not factor["effects"]}
-    found = sorted((factor for factor in found if factor["effects"]), key=_strength, reverse=True)
+    found = sorted((factor for factor in found if factor["effects"]), key=severity, reverse=True)
     return {"clip_controlled": controlled, "factors": found, "skipped": skipped}
+
+
+def severity(factor: dict[str, Any]) -> tuple[bool, float]:
+    """Orders factors by their loss. One whose loss may be chance alone is less severe than any with a found effect."""
+    return any(effect["found"] for effect in factor["effects"]), factor["loss"]
 
 
 def _is_constant(drawn: np.ndarray) -> bool:
@@ -85,18 +93,18 @@ def _factor(name: str, drawn: np.ndarray) -> _Factor:
         levels, bins, counts = np.unique(drawn, return_inverse=True, return_counts=True)
         usual = counts.argmax()
         terms = {f"{level} against {levels[usual]}": bins == i for i, level in enumerate(levels) if i != usual}
-        return _Factor(name, terms, bins, levels.tolist())
+        return _Factor(name, drawn, terms, bins, levels.tolist())
     drawn = drawn.astype(float)
     distinct = np.unique(drawn)
     low, high = distinct[[0, -1]].tolist()
     share = (drawn - low) / (high - low)
     terms = {"slope": share} | ({"bend": (2 * share - 1) ** 2} if len(distinct) > 2 else {})
     if len(distinct) <= _BINS:
-        return _Factor(name, terms, np.searchsorted(distinct, drawn), distinct.tolist(), [low, high])
+        return _Factor(name, drawn, terms, np.searchsorted(distinct, drawn), distinct.tolist(), [low, high])
     count = int(np.clip(len(drawn) // _EPISODES_A_BIN, 3, _BINS))
     bins = np.minimum(share * count, count - 1).astype(int)
     bins = (np.cumsum(np.bincount(bins) > 0) - 1)[bins]  # Without the empty ones.
-    return _Factor(name, terms, bins, _means(drawn, bins).tolist(), [low, high])
+    return _Factor(name, drawn, terms, bins, _means(drawn, bins).tolist(), [low, high])
 
 
 def _fit(success: np.ndarray, groups: np.ndarray, factors: list[_Factor], confidence: float) -> list[dict[str, Any]]:
@@ -136,10 +144,22 @@ def _fit(success: np.ndarray, groups: np.ndarray, factors: list[_Factor], confid
         adjusted = residuals + sum(effects[i] * (terms[i] - terms[i].mean()) for i in own) + success.mean()
         named = zip(factor.terms, own, strict=True)
         measured = [{"name": name} | effect(i) for name, i in named if identified[i]]
-        found.append(
-            {"name": factor.name, "range": factor.span, "effects": measured, "curve": _curve(factor, adjusted)}
-        )
+        described = {"name": factor.name, "range": factor.span, "effects": measured}
+        found.append(described | _loss(factor, measured) | {"curve": _curve(factor, adjusted)})
     return found
+
+
+def _loss(factor: _Factor, effects: list[dict[str, Any]]) -> dict[str, Any]:
+    """The drawn values at which the fitted success is highest and lowest, and the difference between the two.
+
+    Where some effects are found, only those count, so that the noise of a rare level does not inflate the loss.
+    """
+    fitted = np.zeros(len(factor.drawn))
+    for effect in [effect for effect in effects if effect["found"]] or effects:
+        fitted += effect["change"] * factor.terms[effect["name"]]
+    best, worst = factor.drawn[[fitted.argmax(), fitted.argmin()]].tolist()
+    # A parabola that is fitted to a sharp threshold can span more than all of the success.
+    return {"loss": min(float(np.ptp(fitted)), 1.0), "best": best, "worst": worst}
 
 
 def _curve(factor: _Factor, adjusted: np.ndarray) -> list[dict[str, Any]]:
@@ -153,7 +173,3 @@ def _curve(factor: _Factor, adjusted: np.ndarray) -> list[dict[str, Any]]:
 
 def _means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return np.bincount(groups, values) / np.bincount(groups)
-
-
-def _strength(factor: dict[str, Any]) -> float:
-    return max(abs(effect["change"]) / (effect["interval"][1] - effect["change"]) for effect in factor["effects"])

@@ -11,6 +11,7 @@ from protomotions_eval.results.media import MediaItem, add_media, media_path
 from protomotions_eval.tasks import models
 from protomotions_eval.tasks.camera import Camera, brightness
 from protomotions_eval.tasks.episode import Episode
+from protomotions_eval.tasks.jobs import TIMEOUT
 from protomotions_eval.tasks.modes import TaskMode
 from protomotions_eval.tasks.protocol import FPS
 
@@ -21,18 +22,22 @@ _MARGIN = 0.85  # m around the root and the props.
 
 
 class Gallery:
-    """Keeps a few episodes of one trial as they end: the first ones, the first success and the first failure."""
+    """Keeps a few episodes of one trial as they end: the first ones, and one success and one failure.
+
+    Those two head the successes and the failures in the page's table: the first success, and the earliest failure.
+    """
 
     def __init__(self, mode: TaskMode) -> None:
         self._mode = mode
         self._pictured: dict[int, Episode] = {}
-        self._filmed: dict[bool, tuple[int, Episode]] = {}
+        self._filmed: dict[bool, tuple[tuple[int, int], Episode]] = {}
 
     def offer(self, repeat: int, success: bool, fetch: Callable[[int], Episode], index: int) -> None:
         if repeat < max(_PICTURES, len(self._mode.lighting)):
             self._pictured[repeat] = fetch(index)
-        if success not in self._filmed or repeat < self._filmed[success][0]:
-            self._filmed[success] = repeat, fetch(index)
+        place = 0 if success else _steps_before_failure(fetch(index)), repeat
+        if success not in self._filmed or place < self._filmed[success][0]:
+            self._filmed[success] = place, fetch(index)
 
     def write(self, folder: Path) -> None:
         items = [self._picture(episode, folder) for _, episode in sorted(self._pictured.items())]
@@ -58,6 +63,11 @@ class Gallery:
                 f"{view.capitalize()} camera: {episode.failure or 'success'} after {len(episode.qpos) / FPS:.1f} s"
             )
             yield MediaItem(file=path.name, caption=caption, clip=episode.name, repeat=0, success=episode.success)
+
+
+def _steps_before_failure(episode: Episode) -> int:
+    """The `steps` of its row, which leave out the step of a fall."""
+    return len(episode.qpos) - (episode.failure != TIMEOUT)
 
 
 def _overhead_camera(episode: Episode) -> Camera:

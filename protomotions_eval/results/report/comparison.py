@@ -12,7 +12,16 @@ from motion_lib.paths import user_path
 from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, find_checkpoints
 from protomotions_eval.results.files import write_atomically
 from protomotions_eval.results.ranking import Comparison, paired, rank
-from protomotions_eval.results.report.page import COLOURS, PAGE, link, media_of, render, sensitivity_plots
+from protomotions_eval.results.report.linked import place_pages, remove_unlinked_pages
+from protomotions_eval.results.report.page import (
+    COLOURS,
+    PAGE,
+    has_current_page,
+    link,
+    media_of,
+    render,
+    sensitivity_plots,
+)
 from protomotions_eval.results.report.result import write_report
 from protomotions_eval.results.report.table import MAX_ROWS, Table
 
@@ -30,25 +39,31 @@ def write_sweep_report(out: str | Path) -> Path:
         raise InputError(f"{out}: it has no {SWEEP_FILE}; give a folder that `sweep` wrote")
     comparison = rank(find_checkpoints([out]), refuse=False)
     for summary in out.glob(RUN_SUMMARIES):
-        page = summary.with_name(PAGE)
-        if not page.exists() or page.stat().st_mtime < summary.stat().st_mtime:
+        if not has_current_page(summary.parent):
             with suppress(InputError):  # A damaged run costs its own page, and not the sweep's.
                 write_report(summary.parent)
     return save_comparison(comparison, out, "Sweep")
 
 
 def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
+    """Writes `comparison.json` and a page that links to nothing outside `folder`."""
     summary = comparison.summary
+    runs = (
+        Path(it) for mode in summary["modes"].values() for entry in mode["ranking"] for it in entry["folders"].values()
+    )
+    places = place_pages(runs, folder)
     entries = {name: {entry["label"]: entry for entry in mode["ranking"]} for name, mode in summary["modes"].items()}
     means = {it: np.mean([mode[it]["success_rate"] for mode in entries.values()]) for it in summary["checkpoints"]}
     labels = sorted(means, key=lambda label: -means[label])
     colours = {label: index if index < COLOURS else "" for index, label in enumerate(labels)}
+    blind = {label for label, it in summary["checkpoints"].items() if (it["task"] or {}).get("blind")}
+    seeing_first = sorted(labels, key=lambda label: label in blind)
     modes = {
         name: mode
         | {
             "entries": entries[name],
-            "pages": {label: _pages(entry, folder) for label, entry in entries[name].items()},
-            "pictures": _pictures([entries[name][label] for label in labels], folder),
+            "pages": {label: _pages(entry, places) for label, entry in entries[name].items()},
+            "pictures": _pictures([entries[name][it] for it in seeing_first], places, folder),
             "plots": sensitivity_plots(
                 (label, index, entries[name][label]["sensitivity"]) for index, label in enumerate(labels[:COLOURS])
             ),
@@ -65,6 +80,7 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
         task=task,
         labels=labels,
         colours=colours,
+        blind=blind,
         modes=modes,
         paired=paired,
         axis=_axis(summary),
@@ -72,6 +88,7 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
     )
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_atomically(folder, {COMPARISON_FILE: text, PAGE: page})
+    remove_unlinked_pages(folder, places.values())
     return folder / PAGE
 
 
@@ -84,18 +101,19 @@ def _axis(summary: dict[str, Any]) -> tuple[float, float]:
     return min(bounds), max(bounds) - min(bounds)
 
 
-def _pages(entry: dict[str, Any], page_folder: Path) -> dict[str, str]:
-    """By seed."""
-    pages = {seed: Path(folder, PAGE) for seed, folder in entry["folders"].items()}
-    return {seed: link(page, page_folder) for seed, page in pages.items() if page.exists()}
+def _pages(entry: dict[str, Any], places: dict[Path, Path]) -> dict[str, str]:
+    """The addresses of a checkpoint's pages in one mode, by seed."""
+    return {seed: link(places[Path(run)] / PAGE) for seed, run in entry["folders"].items() if Path(run) in places}
 
 
-def _pictures(entries: list[dict[str, Any]], page_folder: Path) -> list[dict[str, Any]]:
-    """Those of the first run that has any. Every checkpoint meets the same scenes."""
-    for folder in (folder for entry in entries for folder in entry["folders"].values()):
-        if pictures := [item for item in media_of(Path(folder), page_folder) if not item["video"]]:
-            return pictures
-    return []
+def _pictures(entries: list[dict[str, Any]], places: dict[Path, Path], folder: Path) -> dict[str, Any] | None:
+    """The pictures of the first run that has any, with its label and seed. Every checkpoint meets the same scenes."""
+    for entry in entries:
+        for seed, run in entry["folders"].items():
+            place = places.get(Path(run))
+            if place and (shown := [item for item in media_of(folder / place, place) if not item["video"]]):
+                return {"label": entry["label"], "seed": seed, "shown": shown}
+    return None
 
 
 def _clip_table(comparison: Comparison, labels: list[str], noun: str) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from motion_lib.wording import counted
 from protomotions_eval.results.media import FOLDER, read_media
+from protomotions_eval.results.sensitivity import severity
 
 PAGE = "report.html"
 COLOURS = 6
 """The style sheet has this many for series."""
 _ASSETS = Path(__file__).with_name("assets")
+_HEAD_BYTES = 1024  # The tag that names a page's generator lies within these.
 _FACTOR_UNITS = {
     **dict.fromkeys(("friction", "mass", "motor_strength", "noise_scale"), "factor"),
     **dict.fromkeys(("com_x", "com_y", "com_z"), "m"),
@@ -36,23 +38,38 @@ def render(template: str, **context: Any) -> bytes:
     return _environment().get_template(template).render(context).encode("utf-8", "backslashreplace")
 
 
-def link(target: Path, page_folder: Path) -> str:
-    """Relative, so that the folders can be moved together. Quoting keeps a name from being read as a scheme."""
-    return quote(os.fsencode(Path(os.path.relpath(target.resolve(), page_folder.resolve())).as_posix()))
+def link(path: Path) -> str:
+    """The address of a path below the page's folder. Quoting keeps a name from being read as a scheme."""
+    return quote(os.fsencode(path.as_posix()))
 
 
-def media_of(folder: Path, page_folder: Path) -> list[dict[str, Any]]:
-    """A result's videos and pictures that are on disk."""
-    files = ((item, folder / FOLDER / item.file) for item in read_media(folder))
+def media_of(folder: Path, below_page: Path = Path()) -> list[dict[str, Any]]:
+    """A result's videos and pictures that are on disk.
+
+    Args:
+        below_page: Where `folder` is, relative to the folder of the page that shows them.
+    """
     return [
-        item.model_dump() | {"url": link(file, page_folder), "video": file.suffix == ".mp4"}
-        for item, file in files
-        if file.is_file()
+        item.model_dump() | {"url": link(below_page / FOLDER / item.file), "video": item.file.endswith(".mp4")}
+        for item in read_media(folder)
+        if (folder / FOLDER / item.file).is_file()
     ]
 
 
+def has_current_page(folder: Path) -> bool:
+    """Whether a result's page was written from today's templates, and since its summary and media last changed."""
+    page, sources = folder / PAGE, (folder / "summary.json", folder / FOLDER)
+    if not page.is_file() or any(it.exists() and it.stat().st_mtime > page.stat().st_mtime for it in sources):
+        return False
+    with page.open("rb") as file:
+        return _generator().encode() in file.read(_HEAD_BYTES)
+
+
 def sensitivity_plots(analyses: Iterable[tuple[str, int, dict[str, Any]]]) -> dict[str, Any] | None:
-    """A panel for each factor, with a series for each (label, colour, result of `sensitivity`), on one scale."""
+    """A panel for each factor, with a series for each (label, colour, result of `sensitivity`), on one scale.
+
+    The factor that is worst for any series comes first.
+    """
     panels: dict[str, list[dict[str, Any]]] = {}
     skipped: dict[str, str] = {}
     controlled = True
@@ -60,7 +77,7 @@ def sensitivity_plots(analyses: Iterable[tuple[str, int, dict[str, Any]]]) -> di
         skipped |= analysis["skipped"]
         controlled &= analysis["clip_controlled"]
         for factor in analysis["factors"]:
-            found = [effect for effect in factor["effects"] if effect["found"]]
+            found = sorted((it for it in factor["effects"] if it["found"]), key=lambda it: -abs(it["change"]))
             panels.setdefault(factor["name"], []).append(factor | {"label": label, "colour": colour, "found": found})
     if not panels and not skipped:
         return None
@@ -74,12 +91,11 @@ def sensitivity_plots(analyses: Iterable[tuple[str, int, dict[str, Any]]]) -> di
     ]
     low = min(math.floor(10 * min(bounds, default=0)), 9)
     return {
-        "panels": sorted(panels.items(), key=lambda panel: -sum(len(series["found"]) for series in panel[1])),
+        "panels": sorted(panels.items(), key=lambda panel: max(map(severity, panel[1])), reverse=True),
         "low": low / 10,
         "high": max(math.ceil(10 * max(bounds, default=1)), low + 1) / 10,
         "skipped": skipped,
         "controlled": controlled,
-        "units": _FACTOR_UNITS,
     }
 
 
@@ -104,14 +120,21 @@ def _number(value: float | None, digits: int = 4) -> str:
     return f"\N{MINUS SIGN}{size}" if value < 0 else size
 
 
-def _ends(span: list[float]) -> list[str]:
-    """An axis's labels. The least and greatest draw lie just inside the round numbers of their range."""
+def _within(value: float, span: list[float]) -> str:
+    """A drawn value, to two digits of its range. The least and greatest draw lie just inside round numbers."""
     digits = 1 - math.floor(math.log10(span[1] - span[0]))
-    return [_number(round(end, digits) + 0.0) for end in span]
+    return _number(round(value, digits) + 0.0)
 
 
 def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+@cache
+def _generator() -> str:
+    """Names the product and the revision of its templates, style and script."""
+    assets = b"".join(file.read_bytes() for file in sorted(_ASSETS.iterdir()))
+    return f"protomotions-eval {hashlib.sha256(assets).hexdigest()[:12]}"
 
 
 @cache
@@ -130,7 +153,9 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"style": style, "script": script, "policy": policy}
-    environment.filters |= {"percent": _percent, "points": _points, "number": _number, "count": counted, "ends": _ends}
+    environment.globals |= {"generator": _generator(), "factor_units": _FACTOR_UNITS}
+    environment.filters |= {"percent": _percent, "points": _points, "number": _number, "count": counted}
+    environment.filters["within"] = _within
     environment.filters["at"] = lambda share: f"{100 * share:.2f}%"  # A place in a drawing.
     environment.filters["pretty"] = lambda content: json.dumps(content, indent=2, ensure_ascii=False)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

@@ -1,5 +1,6 @@
 """The page of one result."""
 
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -26,10 +27,24 @@ def write_report(folder: str | Path, result: Result | StoredResult | None = None
     """
     folder = user_path(folder)
     stored = StoredResult.of(result) if isinstance(result, Result) else result or load_result(folder)
+    write_atomically(folder, {PAGE: result_page(folder, stored)})
+    return folder / PAGE
+
+
+def table_order(columns: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The indices of the episodes as the page first lists them: the failures by their time, then the successes.
+
+    Ties keep the order of the columns, which is by clip name and repeat.
+    """
+    return np.lexsort((np.where(columns["success"], 0, columns["steps"]), columns["success"]))
+
+
+def result_page(folder: Path, stored: StoredResult) -> bytes:
+    """The content of the page. It links to nothing but the files in the `media` folder beside it."""
     summary, columns, origin = stored.summary, stored.columns, stored.summary["provenance"]
     clips = np.unique(columns["clip_sha256"], return_inverse=True)[1]
-    media = media_of(folder, folder)
-    page = render(
+    media, analysis = media_of(folder), sensitivity(columns["success"], clips, stored.conditions)
+    return render(
         "result.html",
         title=origin.get("sweep", {}).get("label")
         or PurePath(origin["checkpoint"] or "").name
@@ -39,13 +54,24 @@ def write_report(folder: str | Path, result: Result | StoredResult | None = None
         task=origin.get("task"),
         limits={criterion["name"]: criterion["limits"] for criterion in origin["evaluator"]["criteria"]},
         headline_metrics=_headline_metrics(summary),
+        has_capped_clips=columns["capped"].any(),
+        num_cut_short=_num_cut_short(stored),
         failures=failure_charts(columns),
-        sensitivity=sensitivity_plots([("", 0, sensitivity(columns["success"], clips, stored.conditions))]),
+        analysis=analysis,
+        sensitivity=sensitivity_plots([("", 0, analysis)]),
         media=media,
         table=_episode_table(stored, clips, media),
     )
-    write_atomically(folder, {PAGE: page})
-    return folder / PAGE
+
+
+def _num_cut_short(stored: StoredResult) -> int:
+    """The episodes that were still running at the cap. The `capped` column also marks those that ended before it.
+
+    The summaries of release 0.2.0 and earlier count that whole column, so the rows are counted here.
+    """
+    columns, is_task = stored.columns, "task" in stored.summary["provenance"]
+    was_running = columns["failure"] == "timeout" if is_task else columns["success"]
+    return int((columns["capped"] & was_running).sum())
 
 
 def _headline_metrics(summary: dict[str, Any]) -> list[str]:
@@ -53,13 +79,12 @@ def _headline_metrics(summary: dict[str, Any]) -> list[str]:
 
 
 def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str, Any]]) -> dict[str, Any]:
-    """Failures come first, the earliest of them at the top."""
     summary, columns, success = stored.summary, stored.columns, stored.columns["success"]
     is_task, fps = "task" in summary["provenance"], summary["provenance"]["contract"]["control_fps"]
-    table = Table(np.lexsort((columns["progress"], success))[:MAX_ROWS])
+    table = Table(table_order(columns)[:MAX_ROWS])
     table.add("Episode" if is_task else "Clip", "name", columns["clip"])
     if columns["repeat"].any():
-        table.add("Repeat", "whole", columns["repeat"])
+        table.add("Repeat", "repeat", columns["repeat"])
         table.add("All repeats", "rate", (np.bincount(clips, success) / np.bincount(clips))[clips])
     verdict = table.add("Result", "verdict", np.where(success, "success", "failure"))
     table.choose_by(verdict, "All results")
@@ -69,7 +94,8 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
     for title, name, menu in (("Reason", "failure", "reason"), ("Body", "failure_body", "body")):
         if (columns[name] != "").any():
             table.choose_by(table.add(title, "text", columns[name]), f"Any {menu}")
-    if (videos := _videos(columns, media)) is not None:
+    videos = _videos(columns, media)
+    if not is_task or (videos != "").any():
         table.add("Video", "video", videos)
     whole, headline = len(success) <= _ALL_COLUMNS_UP_TO, _headline_metrics(summary)
     for name in dict.fromkeys([*headline, *summary["metrics"]] if whole else headline):
@@ -79,7 +105,8 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
     for rule in list(summary["rules"])[1:]:
         table.add(rule, "verdict", np.where(columns[f"success/{rule}"], "success", "failure"), optional=True)
     if (columns["defects"] != "").any():
-        table.choose_by(table.add("Defects", "text", columns["defects"], optional=True), "Any defects")
+        defects = table.add("Defects", "text", columns["defects"], optional=True)
+        table.choose_by_word(defects, "Any defects", some="With a defect", none="Without defects")
     for factor, drawn in stored.conditions.items() if whole else ():
         if drawn.dtype.kind == "U":
             table.add(factor, "text", drawn, optional=True)
@@ -88,13 +115,13 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
     return table.content()
 
 
-def _videos(columns: dict[str, np.ndarray], media: list[dict[str, Any]]) -> np.ndarray | None:
+def _videos(columns: dict[str, np.ndarray], media: list[dict[str, Any]]) -> np.ndarray:
     """Each episode's videos' addresses, with spaces between."""
     urls: dict[tuple[str, int], list[str]] = {}
     for item in media:
         if item["video"] and item["clip"] is not None:
             urls.setdefault((item["clip"], item["repeat"] or 0), []).append(item["url"])
     if not urls:
-        return None
+        return np.full(len(columns["clip"]), "")
     episodes = zip(columns["clip"].tolist(), columns["repeat"].tolist(), strict=True)
     return np.array([" ".join(urls.get(episode, ())) for episode in episodes])

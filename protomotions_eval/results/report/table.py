@@ -1,13 +1,14 @@
 """The data of a page's long table, in the compact form that `table.js` reads."""
 
 import base64
+from collections import defaultdict
 from typing import Any, Literal
 
 import numpy as np
 
 MAX_ROWS = 250_000
 
-Kind = Literal["name", "text", "verdict", "video", "whole", "number", "seconds", "rate", "timeline"]
+Kind = Literal["name", "text", "verdict", "video", "repeat", "number", "seconds", "rate", "timeline"]
 
 
 class Table:
@@ -39,11 +40,24 @@ class Table:
         """Adds a menu of a text column's values, if there is a choice."""
         labels = self._columns[column]["labels"]
         if len(labels) > 1:
-            options = [{"title": label, "column": column, "is": code} for code, label in enumerate(labels) if label]
+            options = [{"title": label, "column": column, "in": [code]} for code, label in enumerate(labels) if label]
             self.add_menu(everything, options)
 
+    def choose_by_word(self, column: int, everything: str, some: str, none: str) -> None:
+        """Adds a menu for a text column whose cells list several words. A row is found under each of its words.
+
+        Args:
+            some, none: The titles of the options that keep the rows with any word, and with no word.
+        """
+        codes: dict[str, list[int]] = defaultdict(list)
+        for code, label in enumerate(self._columns[column]["labels"]):
+            for title in (*label.split(), some if label else none):
+                codes[title].append(code)
+        titles = [title for title in (some, none) if title in codes] + sorted(codes.keys() - {some, none})
+        self.add_menu(everything, [{"title": title, "column": column, "in": codes[title]} for title in titles])
+
     def add_menu(self, everything: str, options: list[dict[str, Any]]) -> None:
-        """An option keeps the rows whose `column` either `is` a number or is `above` another column."""
+        """An option keeps the rows whose `column` either is `in` a list of numbers or is `above` another column."""
         self._filters.append({"title": everything, "options": options})
 
     def content(self) -> dict[str, Any]:
