@@ -5,14 +5,14 @@ import pytest
 
 from protomotions_eval.results.sensitivity import sensitivity
 
-EPISODES = 30_000
+EPISODES = 100_000
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_factors_of_any_shape_are_ordered_by_their_planted_losses(seed):
     rng = np.random.default_rng(seed)
     drawn = {name: rng.random(EPISODES) for name in ("inert", "rising", "falling", "both_ends")}
-    drawn["rare_level"] = rng.choice(["plain", "dim"], EPISODES, p=[0.9, 0.1])
+    drawn["rare_level"] = rng.choice(["plain", "dim"], EPISODES, p=[0.98, 0.02])
     harm = {
         "rising": drawn["rising"],
         "falling": 1 - drawn["falling"],
