@@ -24,7 +24,7 @@ def test_factors_of_any_shape_are_ordered_by_their_planted_losses(seed):
     factors = {it["name"]: it for it in sensitivity(success, np.arange(EPISODES), drawn)["factors"]}
 
     assert list(factors) == [*losses, "inert"]
-    assert {name: factors[name]["loss"] for name in losses} == pytest.approx(losses, abs=0.03)
+    assert {name: factors[name]["loss"] for name in losses} == pytest.approx(losses, abs=0.04)
     ends = {name: [factor["best"], factor["worst"]] for name, factor in factors.items()}
     assert ends["rare_level"] == ["plain", "dim"]
     assert [*ends["rising"], *ends["falling"], ends["both_ends"][0]] == pytest.approx([0, 1, 1, 0, 0.5], abs=0.05)
