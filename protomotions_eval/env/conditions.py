@@ -13,7 +13,7 @@ import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
 from protomotions_eval.env.variations import Ranges
-from protomotions_eval.runtime.kernels import bind, floats, pack
+from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.sim.simulator import DELAY, PHYSICS
 
 wp.set_module_options({"enable_backward": False})
@@ -22,17 +22,34 @@ FACTORS = (*PHYSICS, "start_joint_pos", "start_velocity", "push_velocity", "nois
 """What an episode draws. The first of them are the columns of `Simulator.physics`."""
 _START_JOINT_POS, _START_VELOCITY, _PUSH_VELOCITY, _NOISE_SCALE = range(len(PHYSICS), len(FACTORS))
 
+FACTOR_IDS = {
+    "friction": 0,
+    "motor_strength": 1,
+    "payload": 2,
+    "com_x": 3,
+    "com_y": 4,
+    "com_z": 5,
+    "mass": 6,
+    "action_delay": 7,
+    "start_joint_pos": 8,
+    "start_velocity": 9,
+    "push_velocity": 10,
+    "noise_scale": 11,
+}
+"""These key each factor's draw. A new factor takes the next unused id; renumbering would change stored scores."""
+
 NOMINAL_RANGES = 0
 """The row of ranges that varies nothing."""
 
-# Each use of an episode's key has its own stream. The policy's noise takes the key as it is.
-_START, _PUSH, _SENSOR, _FACTOR = range(1, 5)
+# Each use of an episode's key has its own stream. The policy's noise takes the key as it is. Never renumber these.
+_START, _PUSH, _SENSOR, _FACTOR = 1, 2, 3, 4
 
 
 @wp.struct
 class Varier:
     varied: wp.array[int]  # [envs], the row of the tables below that each env draws from.
     episode_keys: wp.array[int]  # [envs]
+    factor_ids: wp.array[int]  # [factors]
     bounds: wp.array2d[wp.vec2]  # [ranges, factors]
     push_chances: wp.array[float]  # [ranges], on each step.
     timestep: float  # Of the physics.
@@ -48,6 +65,7 @@ def make_varier(
         Varier,
         varied=varied,
         episode_keys=episode_keys,
+        factor_ids=ints([FACTOR_IDS[factor] for factor in FACTORS], varied.device),
         bounds=floats([[bounds(row, factor) for factor in FACTORS] for row in ranges], varied.device),
         push_chances=floats([1 / (row.push_interval * control_fps) for row in ranges], varied.device),
         timestep=timestep,
@@ -68,7 +86,7 @@ def _stream(key: int, use: int, counter: int) -> wp.uint32:
 
 @wp.func
 def _draw(varier: Varier, row: int, key: int, factor: int) -> float:
-    rng = _stream(key, _FACTOR, factor)
+    rng = _stream(key, _FACTOR, varier.factor_ids[factor])
     bounds = varier.bounds[row, factor]
     value = wp.randf(rng, bounds[0], bounds[1])
     return wp.where(factor == DELAY, wp.round(value / varier.timestep) * varier.timestep, value)

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 wp.set_module_options({"enable_backward": False})
 
 _FUNCTIONS = [term.function for term in TERMS.values()]
+_IDS = [term.id for term in TERMS.values()]
 _CUSTOM = -1
+# Elements of the terms with ids from _CUSTOM up to this one share one interleaved range of sensor ids.
+_LAST_INTERLEAVED_ID = 21
 
 
 class _Feature(NamedTuple):
@@ -33,6 +36,8 @@ class _Feature(NamedTuple):
     """Its place in TERMS, or _CUSTOM."""
     element: int
     """Its place in the term or, if custom, its column among the users' values."""
+    sensor: int
+    """Keys its noise."""
     column: int
     """Where its current value goes."""
     oldest: int
@@ -53,6 +58,7 @@ class _Feature(NamedTuple):
 class _FeatureArrays:
     term: wp.array[int]
     element: wp.array[int]
+    sensor: wp.array[int]
     column: wp.array[int]
     oldest: wp.array[int]
     stride: wp.array[int]
@@ -102,7 +108,8 @@ class Observer:
                 place = _place(block, start + i, len(elements))
                 noise = [ranges.sensor_noise.get(term.name, 0) for ranges in env.ranges]
                 low, high = term.clip or (-np.inf, np.inf)
-                features[term.lookahead].append(_Feature(kind, element, *place, noise, low, high, scale))
+                sensor = _sensor_id(_CUSTOM if kind == _CUSTOM else _IDS[kind], element)
+                features[term.lookahead].append(_Feature(kind, element, sensor, *place, noise, low, high, scale))
             self.widths.append((block.name, len(elements) * block.history))
             start += len(elements) * block.history
         self.values = torch.zeros(env.num_envs, start, device=env.device)
@@ -162,6 +169,16 @@ def _size(term: Term, env: "TrackingEnv") -> int:
         return term.function(env.state).shape[-1]
 
 
+def _sensor_id(term_id: int, element: int) -> int:
+    """Noise is keyed by the sensor and not by the column, so that policies with other layouts meet the same errors.
+
+    Stored scores depend on these numbers, so they must never change. Each later term gets a block of negative ones.
+    """
+    if term_id <= _LAST_INTERLEAVED_ID:
+        return element * (_LAST_INTERLEAVED_ID + 1 - _CUSTOM) + term_id
+    return -(term_id << 16) - element
+
+
 def _place(block: Term, first: int, stride: int) -> tuple[int, int, int, int, int]:
     """The fields from `column` to `starts_at_zero` of a feature whose leftmost value goes to `first`."""
     earlier = block.history - 1
@@ -194,9 +211,7 @@ def _observe(
             value = wp.static(_FUNCTIONS[candidate])(state, layout, env, features.element[feature])
     noise = features.noise[feature, varier.varied[env]]
     if noise > 0.0:
-        # Keyed by the sensor and not by the column, so that policies with other layouts meet the same errors.
-        sensor = features.element[feature] * wp.static(len(_FUNCTIONS) + 1) + kind
-        value += sensor_error(varier, env, state.age[env], sensor, noise)
+        value += sensor_error(varier, env, state.age[env], features.sensor[feature], noise)
     if not wp.isnan(value):  # Clamping would hide it.
         value = wp.clamp(value, features.low[feature], features.high[feature]) * features.scale[feature]
 

@@ -159,6 +159,8 @@ def body_pos_error_b(state: StateArrays, layout: Layout, env: int, i: int) -> fl
 
 
 class BuiltinTerm(NamedTuple):
+    id: int
+    """Keys the term's sensor noise. A new term takes the next unused id; renumbering would change noisy scores."""
     function: Any
     size: int
     per: Literal["joint", "tracked body", "foot"] | None = None
@@ -173,26 +175,26 @@ class BuiltinTerm(NamedTuple):
 
 
 TERMS = {
-    "actions": BuiltinTerm(actions, 1, "joint"),
-    "anchor_quat": BuiltinTerm(anchor_quat, 4),
-    "base_ang_vel": BuiltinTerm(base_ang_vel, 3),
-    "base_lin_vel": BuiltinTerm(base_lin_vel, 3),
-    "base_roll_pitch": BuiltinTerm(base_roll_pitch, 2),
-    "body_pos_error_b": BuiltinTerm(body_pos_error_b, 3, "tracked body"),
-    "command": BuiltinTerm(command, 2, "joint"),
-    "joint_pos": BuiltinTerm(joint_pos, 1, "joint"),
-    "joint_vel": BuiltinTerm(joint_vel, 1, "joint"),
-    "motion_anchor_ori_b": BuiltinTerm(motion_anchor_ori_b, 6),
-    "motion_anchor_pos_b": BuiltinTerm(motion_anchor_pos_b, 3),
-    "projected_gravity": BuiltinTerm(projected_gravity, 3),
-    "ref_anchor_quat": BuiltinTerm(ref_anchor_quat, 4),
-    "ref_base_ang_vel_b": BuiltinTerm(ref_base_ang_vel_b, 3),
-    "ref_base_height": BuiltinTerm(ref_base_height, 1),
-    "ref_base_lin_vel_b": BuiltinTerm(ref_base_lin_vel_b, 3),
-    "ref_base_roll_pitch": BuiltinTerm(ref_base_roll_pitch, 2),
-    "ref_foot_height": BuiltinTerm(ref_foot_height, 1, "foot"),
-    "ref_gravity_b": BuiltinTerm(ref_gravity_b, 3),
-    "ref_joint_pos": BuiltinTerm(ref_joint_pos, 1, "joint"),
-    "ref_joint_vel": BuiltinTerm(ref_joint_vel, 1, "joint"),
-    "root_lin_vel": BuiltinTerm(root_lin_vel, 3),
+    "actions": BuiltinTerm(0, actions, 1, "joint"),
+    "anchor_quat": BuiltinTerm(1, anchor_quat, 4),
+    "base_ang_vel": BuiltinTerm(2, base_ang_vel, 3),
+    "base_lin_vel": BuiltinTerm(3, base_lin_vel, 3),
+    "base_roll_pitch": BuiltinTerm(4, base_roll_pitch, 2),
+    "body_pos_error_b": BuiltinTerm(5, body_pos_error_b, 3, "tracked body"),
+    "command": BuiltinTerm(6, command, 2, "joint"),
+    "joint_pos": BuiltinTerm(7, joint_pos, 1, "joint"),
+    "joint_vel": BuiltinTerm(8, joint_vel, 1, "joint"),
+    "motion_anchor_ori_b": BuiltinTerm(9, motion_anchor_ori_b, 6),
+    "motion_anchor_pos_b": BuiltinTerm(10, motion_anchor_pos_b, 3),
+    "projected_gravity": BuiltinTerm(11, projected_gravity, 3),
+    "ref_anchor_quat": BuiltinTerm(12, ref_anchor_quat, 4),
+    "ref_base_ang_vel_b": BuiltinTerm(13, ref_base_ang_vel_b, 3),
+    "ref_base_height": BuiltinTerm(14, ref_base_height, 1),
+    "ref_base_lin_vel_b": BuiltinTerm(15, ref_base_lin_vel_b, 3),
+    "ref_base_roll_pitch": BuiltinTerm(16, ref_base_roll_pitch, 2),
+    "ref_foot_height": BuiltinTerm(17, ref_foot_height, 1, "foot"),
+    "ref_gravity_b": BuiltinTerm(18, ref_gravity_b, 3),
+    "ref_joint_pos": BuiltinTerm(19, ref_joint_pos, 1, "joint"),
+    "ref_joint_vel": BuiltinTerm(20, ref_joint_vel, 1, "joint"),
+    "root_lin_vel": BuiltinTerm(21, root_lin_vel, 3),
 }
