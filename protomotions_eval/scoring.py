@@ -139,7 +139,7 @@ class Scorer:
         config, modes = self.config, [trial.mode for trial in self.trials]
         with blamed_on(policy.source or "the policy"):
             check_contract(policy.contract, self._robot)
-        episodes = len(self.motion_lib) * len(self.trials) * config.repeats
+        episodes = len(self.motion_lib) * len(self.trials) * config.repeats_for(len(self.motion_lib))
         return TrackingEnv(
             self.motion_lib,
             policy.contract,

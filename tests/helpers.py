@@ -83,7 +83,7 @@ def recurrent_policy():
 
 def make_evaluator(sim, clips, num_envs, policy=None, **settings):
     policy = policy or recurrent_policy()
-    config = pe.ScoreConfig(sim=sim, num_envs=num_envs, **settings)
+    config = pe.ScoreConfig(sim=sim, num_envs=num_envs, **{"repeats": 1} | settings)
     env = pe.TrackingEnv(pe.MotionLib(clips, 50.0), policy.contract, config, modes=[config.mode])
     return pe.MimicEvaluator(pe.FrozenAgent(policy, env), None, config)
 

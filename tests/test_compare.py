@@ -55,8 +55,8 @@ def test_a_sweep_is_ranked_in_each_mode_with_seeds_pooled_within_clips(tmp_path)
     assert (list(summary["modes"]), summary["comparisons"], summary["baseline"]) == (["nominal", "execution"], 6, "bad")
     assert [(it["rank"], it["label"]) for it in mode["ranking"]] == [(1, "good"), (2, "slipped"), (3, "bad")]
     assert (mode["num_clips"], mode["num_episodes"], mode["seeds"]) == (40, 80, [0, 1])
-    wilson = binomtest(36, 40).proportion_ci(method="wilson")
-    assert mode["ranking"][0]["success_interval_95"] == pytest.approx(list(wilson))
+    exact = binomtest(36, 40).proportion_ci()  # The second seed's episodes are copies of the first's.
+    assert mode["ranking"][0]["success_interval_95"] == pytest.approx(list(exact))
     against_best = [paired(mode, label, "good") for label in ("slipped", "bad")]
     assert [(it["difference"], it["verdict"], it["num_lost"]) for it in against_best] == [
         (-0.05, "unclear", 2),
@@ -165,8 +165,11 @@ def test_camera_policies_may_differ_in_what_they_see_but_not_in_their_tracker(tm
 
 
 def test_a_result_of_the_first_release_is_compared_with_todays(tmp_path):
-    pe.score(RELEASED.parent / "last.safetensors", RELEASED.parent / "clips.motionlib", out=tmp_path, sim="mujoco")
-    assert nominal(RELEASED, tmp_path)["pairs"][0]["verdict"] == "same"
+    inputs = RELEASED.parent / "last.safetensors", RELEASED.parent / "clips.motionlib"
+    pe.score(*inputs, out=tmp_path, sim="mujoco", repeats=1)
+    with pytest.raises(pe.InputError, match="pass one that both have with --rule"):
+        nominal(RELEASED, tmp_path)
+    assert nominal(RELEASED, tmp_path, rule="protomotions-g1")["pairs"][0]["verdict"] == "same"
 
 
 def test_another_rule_can_be_chosen(tmp_path):
@@ -231,9 +234,9 @@ def test_the_exit_status_tells_a_regression_from_bad_input(tmp_path, monkeypatch
     assert ended.value.code == status
     printed = capsys.readouterr().out
     assert ("Regression:" in printed) == (status == 3)
-    assert ("too few clips" in printed) == (arguments in ("good slipped --gate", "good bad --margin 0.3"))
+    assert ("too few episodes" in printed) == (arguments in ("good slipped --gate", "good bad --margin 0.3"))
     assert (tmp_path / "comparison/report.html").exists() == (status != 2)
-    assert status == 2 or json.loads((tmp_path / "comparison/comparison.json").read_text())["format_version"] == 1
+    assert status == 2 or json.loads((tmp_path / "comparison/comparison.json").read_text())["format_version"] == 2
 
 
 def test_the_command_needs_no_torch_and_prints_names_as_text(tmp_path):

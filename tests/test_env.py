@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 import protomotions_eval as pe
 from protomotions_eval.env.terms import TERMS
 from tests.helpers import CONTRACT, JOINTS, array, posed, swaying
-from tests.test_metrics import TRACKED, bodies, from_anchor
+from tests.test_metrics import TRACKED, aligned_errors, bodies, from_anchor
 
 
 def make_env(sim, contract=CONTRACT, clips=None, num_envs=2):
@@ -42,7 +42,9 @@ def test_every_term_matches_mujoco_in_the_policys_joint_order(sim):
     torso, ref_torso = (data.body("torso_link").xmat.reshape(3, 3) for data in (robot, ref))
     ref_linear, ref_angular = local_velocity(ref, mujoco.mjtObj.mjOBJ_XBODY, "torso_link")
     linear, angular = local_velocity(robot, mujoco.mjtObj.mjOBJ_SITE, "imu_in_pelvis")
+    aligned = aligned_errors(*bodies([robot.qpos]), *bodies([ref.qpos]))[0, TRACKED]
     expected = {
+        "aligned_body_pos_error_b": (aligned @ torso).ravel(),
         "actions": np.sin(np.arange(JOINTS) + 4),
         "anchor_quat": np.roll(robot.body("torso_link").xquat, -1),
         "ref_anchor_quat": np.roll(ref.body("torso_link").xquat, -1),

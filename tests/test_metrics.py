@@ -20,7 +20,7 @@ OPT_IN = [name for name, metric in METRICS.items() if not metric.default]
 
 def recorded(clip, policy=None, **settings):
     """One episode's result and its states, one per scored step."""
-    evaluator = make_evaluator("mujoco", [clip], 1, policy, extra_metrics=OPT_IN, **settings)
+    evaluator = make_evaluator("mujoco", [clip], 1, policy, extra_metrics=OPT_IN, repeats=1, **settings)
     states, step = [], evaluator.env.step
 
     def step_and_record(action):
@@ -41,6 +41,14 @@ def bodies(qpos):
 def from_anchor(pos, rot):
     yaw = np.arctan2(rot[:, TORSO, 1, 0], rot[:, TORSO, 0, 0])
     return np.einsum("tij,tbi->tbj", Rotation.from_rotvec(yaw[:, None] * [0, 0, 1]).as_matrix(), pos - pos[:, [TORSO]])
+
+
+def aligned_errors(pos, rot, ref_pos, ref_rot):
+    """[frames, bodies, 3]. The yaw is the least-squares fit of the reference torso's axes to the robot's."""
+    relative = rot[:, TORSO] @ ref_rot[:, TORSO].swapaxes(1, 2)
+    yaw = np.arctan2(relative[:, 1, 0] - relative[:, 0, 1], relative[:, 0, 0] + relative[:, 1, 1])
+    turns = Rotation.from_rotvec(yaw[:, None] * [0, 0, 1]).as_matrix()
+    return np.einsum("tij,tbj->tbi", turns, ref_pos - ref_pos[:, [TORSO]]) - (pos - pos[:, [TORSO]])
 
 
 def procrustes(pos, ref):
@@ -90,6 +98,7 @@ def oracle(state, dt=0.02, window=20):
         "anchor_height_error": np.abs(error[:, TORSO, 2]),
         "anchor_ori": np.abs(rot - ref_rot)[:, TORSO, 2, 2],
         "relative_body_pos": np.linalg.norm(from_anchor(pos, rot) - from_anchor(ref_pos, ref_rot), axis=2).max(1),
+        "aligned_body_pos": np.linalg.norm(aligned_errors(pos, rot, ref_pos, ref_rot), axis=2).max(1),
         "root_height_error": np.abs(error[:, 0, 2]),
         "root_rot_error": angle[:, 0],
         "end_effector_height_error": np.abs(error[:, ENDS, 2]).max(1),
@@ -133,6 +142,7 @@ def test_each_rule_fails_on_the_first_step_past_its_published_limits(fall):
     height, ends = series["anchor_height_error"] > 0.25, series["end_effector_height_error"] > 0.25
     fell = height | (series["anchor_ori"] > 0.8)
     failing = {
+        "tracking": height | (series["aligned_body_pos"] > 0.5),
         "protomotions-g1": height | (series["relative_body_pos"] > 0.5),
         "protomotions": series["gt_error"] > 0.5,
         "phc": series["mpjpe_g"] / 1000 > 0.5,

@@ -32,18 +32,20 @@ def test_the_summary_follows_from_the_rows(tmp_path):
     rows, summary = read_rows(tmp_path), json.loads((tmp_path / "summary.json").read_text())
     errors, steps, success = (np.array([float(row[key]) for row in rows]) for key in ("gt_error", "steps", "success"))
 
-    assert (summary["format_version"], summary["num_evaluated"], summary["num_clips"]) == (1, 20, 10)
+    assert (summary["format_version"], summary["num_evaluated"], summary["num_clips"]) == (2, 20, 10)
     assert summary["success_rate"] == success.mean() == 0.6
-    assert summary["success_interval_95"] == pytest.approx(list(binomtest(6, 10).proportion_ci(method="wilson")))
+    assert summary["other_clips_interval_95"] == pytest.approx(list(binomtest(6, 10).proportion_ci()))
+    (low, high), by_episode = summary["success_interval_95"], binomtest(12, 20).proportion_ci()
+    assert by_episode.low < low < 0.6 < high < by_episode.high + 1e-9
     assert summary["duplicates"] == {"sway01": ["twin"]}
     metric = summary["metrics"]["gt_error"]
     assert metric["mean"] == pytest.approx(errors.mean())
     assert metric["pooled"] == pytest.approx(np.average(errors, weights=steps))
     assert metric["pooled_success"] == pytest.approx(np.average(errors, weights=steps * success))
     origin = summary["provenance"]
-    expected = {"engine": "mujoco", "rule": "protomotions-g1", "seed": 7, "num_envs": 20, "num_workers": 1}
+    expected = {"engine": "mujoco", "rule": "tracking", "seed": 7, "num_envs": 20, "num_workers": 1}
     assert expected.items() <= origin.items()
-    assert origin["evaluator"]["criteria"][0]["limits"] == {"anchor_height_error": 0.25, "relative_body_pos": 0.5}
+    assert origin["evaluator"]["criteria"][0]["limits"] == {"anchor_height_error": 0.25, "aligned_body_pos": 0.5}
     assert origin["library_sha256"] == pe.MotionLib(clips[::-1], 50.0).digest != pe.MotionLib(clips[1:], 50.0).digest
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from protomotions_eval.results.sensitivity import sensitivity
-from protomotions_eval.results.statistics import bonferroni, mean_interval, wilson_interval
+from protomotions_eval.results.statistics import bonferroni, estimate, mean_interval, wilson_interval
 
 SURELY = 0.9999
 """For tests of one draw, of which one in twenty would fail at 95%."""
@@ -62,17 +62,67 @@ def test_differences_are_covered_at_every_rate_and_on_few_clips(clips):
     assert least_coverage([it.mean() + np.array([-1.96, 1.96]) * it.std() / clips**0.5 for it in samples]) < 0.5
 
 
-@pytest.mark.parametrize("repeats", [1, 16])
-def test_intervals_cover_under_repeats_where_counting_episodes_would_not(repeats):
-    rng, clips, runs = np.random.default_rng(0), 59, 1000
-    chances = rng.beta(0.4, 0.1, (runs, clips))  # Near 0 or 1 for most clips, and 0.8 on average.
-    ours, weaker = (rng.binomial(repeats, share * chances) / repeats for share in (1, 0.9))
-    headline = np.mean([covers(wilson_interval(rate, clips), 0.8) for rate in ours.mean(axis=1)])
-    by_episode = np.mean([covers(wilson_interval(rate, clips * repeats), 0.8) for rate in ours.mean(axis=1)])
-    paired = np.mean([covers(mean_interval(it, -1, 1), 0.08) for it in ours - weaker])
-    assert 0.935 < headline < 0.99
-    assert paired > 0.95
-    assert by_episode < 0.6 or repeats == 1
+def estimated(outcomes, lowest=0):
+    """`outcomes` is [clips, repeats], and every episode is a new draw."""
+    clips = np.repeat(np.arange(len(outcomes)), outcomes.shape[1])
+    return estimate(outcomes.ravel(), clips, np.zeros(outcomes.size, bool), lowest)
+
+
+def played(rng, chances, repeats):
+    return (rng.random((len(chances), repeats)) < chances[:, None]).astype(float)
+
+
+@pytest.mark.parametrize(("clips", "repeats"), [(1, 32), (2, 16), (4, 3), (32, 1)])
+def test_the_rate_on_these_clips_is_covered_at_every_rate(clips, repeats):
+    """Summed over every outcome, so nothing is drawn. Wilson's interval is the control."""
+    if repeats == 1:  # Only the total matters, so the clips are taken to be alike.
+        tallies, intervals = [(k,) for k in range(33)], [estimated(np.arange(32)[:, None] < k) for k in range(33)]
+        groups, size = 1, clips
+    else:
+        tallies, groups, size = list(itertools.product(range(repeats + 1), repeat=clips)), clips, repeats
+        intervals = [estimated(np.arange(repeats) < np.array(tally)[:, None]) for tally in tallies]
+
+    def least_coverage(bounds):
+        low, high = np.transpose(bounds)
+        rates = itertools.combinations_with_replacement([0, 0.005, 0.03, 0.1, 0.5, 0.8, 0.97, 0.995, 1], groups)
+        chances = ((stats.binom.pmf(tallies, size, rate).prod(axis=1), np.mean(rate)) for rate in rates)
+        return min(chance @ ((low <= truth) & (truth <= high)) for chance, truth in chances)
+
+    assert least_coverage([it.interval for it in intervals]) >= 0.95
+    assert least_coverage([wilson_interval(it.mean, clips * repeats) for it in intervals]) < 0.93
+
+
+@pytest.mark.parametrize(("clips", "repeats"), [(16, 2), (59, 16)])
+@pytest.mark.parametrize(
+    "shape", [(0.4, 0.1), (0.02, 2), (2, 0.02), (50, 50)], ids=["mixed", "near-0", "near-1", "half"]
+)
+def test_both_intervals_cover_rates_and_paired_differences(clips, repeats, shape):
+    """Each run draws new clips, whose chances of success follow a beta distribution."""
+    rng, overall, hits = np.random.default_rng(0), shape[0] / sum(shape), []
+    for chances in rng.beta(*shape, (800, clips)):
+        ours, weaker = played(rng, chances, repeats), played(rng, 0.9 * chances, repeats)
+        rate, difference = estimated(ours), estimated(ours - weaker, -1)
+        these = covers(rate.interval, chances.mean()), covers(difference.interval, 0.1 * chances.mean())
+        others = (
+            covers(rate.other_clips_interval, overall),
+            covers(difference.other_clips_interval, 0.1 * overall),
+        )
+        hits.append([*these, *others, covers(rate.interval, overall)])
+    coverage = np.mean(hits, axis=0)
+    assert coverage[:4].min() > 0.935  # 800 runs measure 95% to within 1.5 points.
+    assert coverage[4] < 0.5 or (repeats, shape) != (16, (0.4, 0.1))  # The two intervals answer different questions.
+
+
+def test_differences_between_clips_do_not_widen_the_interval_on_these_clips():
+    found = estimated(np.repeat([1.0, 0.0], [17, 42])[:, None].repeat(20, axis=1))
+    assert np.ptp(found.interval) < 0.01 < 0.2 < np.ptp(found.other_clips_interval)
+
+
+def test_copies_of_an_exact_episode_count_once():
+    values, clips = np.array([1, 1, 1, 0, 0, 0]), np.array([0, 0, 0, 1, 1, 1])
+    found = estimate(values, clips, np.ones(6, bool))
+    assert (found.interval, found.episodes_differ) == (mean_interval(np.array([1.0, 0.0]), 0, 1), False)
+    assert estimate(np.array([1, 1, 1, 0]), np.zeros(4, int), np.arange(4) < 3).mean == 0.5
 
 
 def episodes(rng, clips, repeats, factors=("planted", "inert")):

@@ -112,7 +112,7 @@ def test_a_damaged_table_is_refused(tmp_path, options, message):
     [
         (lambda text: text[:-20], "not valid JSON"),
         (lambda text: "[]", "no format_version"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "upgrade"),
         (lambda text: text.replace('"num_clips": 2', '"num_clips": "2"'), "num_clips"),
         (lambda text: text.replace('"engine"', '"motor"'), "provenance.engine"),
     ],

@@ -276,3 +276,25 @@ def test_bad_input_is_refused_with_its_fix(run, tmp_path):
     (tmp_path / "clip.npz").unlink()
     with pytest.raises(pe.InputError, match="pass motions"):
         once(run, out=tmp_path / "fresh")
+
+
+def test_scores_from_before_and_after_a_change_of_the_runs_contract_are_not_ranked_together(run):
+    def change_the_gains():
+        env = mjlab_env()
+        env["commands"]["motion"]["motion_file"] = str(run.parent / "clip.npz")
+        env["actions"]["joint_pos"]["scale"] = 0.123
+        save_yaml(params, env)
+
+    params = run / "params" / "env.yaml"
+    original = params.read_text()
+    save_model(run, 0)
+    save_model(run, 10, bias=0.1)
+    with pytest.raises(pe.InputError, match=r"another contract than .*model_0\.pt has now"):
+        once(run, on_scored=lambda scored, board: change_the_gains())
+    with pytest.raises(pe.InputError, match="another contract"):  # On a restart too, before anything is scored.
+        once(run, pattern="model_0.pt")
+    (run / "model_0.pt").rename(run / "moved")
+    with pytest.raises(pe.InputError, match=r"another contract than .*model_10\.pt has now"):
+        once(run)
+    params.write_text(original)
+    assert once(run)[1] == ["model_10.pt"]

@@ -34,13 +34,14 @@ _FLAGS: dict[str, dict[str, Any]] = {
     **_CLIP_FLAGS,
     "criteria": {
         "metavar": "A,B",
-        "help": "rules, the first primary: protomotions-g1 (default), protomotions, phc, sonic, beyondmimic, fall",
+        "help": "rules, the first primary (default: tracking,protomotions-g1); "
+        "the others are protomotions, phc, sonic, beyondmimic and fall",
     },
     "mode": {"metavar": "NAME|FILE", "help": "conditions: nominal (default), base_test, execution, or a YAML file"},
     "repeats": {
         "type": int,
         "metavar": "N",
-        "help": "episodes of each clip, each with its own conditions (default: 1)",
+        "help": "episodes of each clip (default: as many as give 32 in all)",
     },
     "sim": {"choices": ["mujoco", "warp", "isaaclab"], "help": "simulator (default: warp on a GPU, mujoco on a CPU)"},
     "device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},

@@ -42,7 +42,7 @@ NOMINAL_RANGES = 0
 """The row of ranges that varies nothing."""
 
 # Each use of an episode's key has its own stream. The policy's noise takes the key as it is. Never renumber these.
-_START, _PUSH, _SENSOR, _FACTOR = 1, 2, 3, 4
+_START, _PUSH, _SENSOR, _FACTOR, _NUDGE = 1, 2, 3, 4, 5
 
 
 @wp.struct
@@ -113,12 +113,20 @@ def _draw_all(varier: Varier, row: int, episode_keys: wp.array[int], values: wp.
 def vary_start(
     varier: Varier,
     selected: wp.array[bool],
+    nudges: wp.array[float],
     qpos: wp.array2d[float],
     qvel: wp.array2d[float],
     physics: wp.array2d[float],
 ) -> None:
     env = wp.tid()
-    if not selected[env] or varier.varied[env] == NOMINAL_RANGES:
+    if not selected[env]:
+        return
+    if nudges[env] > 0.0:
+        nudge_rng = _stream(varier.episode_keys[env], _NUDGE, 0)
+        for i in range(ROOT_QPOS, qpos.shape[1]):
+            qpos[env, i] = qpos[env, i] + nudges[env] * wp.randf(nudge_rng, -1.0, 1.0)
+        nudges[env] = 0.0
+    if varier.varied[env] == NOMINAL_RANGES:
         return
     rng = _stream(varier.episode_keys[env], _START, 0)
     angle, velocity = _condition(varier, env, _START_JOINT_POS), _condition(varier, env, _START_VELOCITY)

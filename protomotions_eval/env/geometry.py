@@ -44,7 +44,11 @@ def roll_pitch(pose: wp.transform) -> wp.vec2:
 
 @wp.func
 def heading(pose: wp.transform) -> wp.quat:
-    """The turn about z that points the world's x axis where the body's points."""
+    """The turn about z that points the world's x axis where the body's points.
+
+    It is undefined where the body's x axis is vertical, as when a torso lies flat. Use it only to match another
+    project's definition or a trained policy's input, and `relative_yaw` otherwise.
+    """
     forward = wp.transform_vector(pose, wp.vec3(1.0, 0.0, 0.0))
     return wp.quat_from_axis_angle(wp.vec3(0.0, 0.0, 1.0), wp.atan2(forward[1], forward[0]))
 
@@ -52,6 +56,21 @@ def heading(pose: wp.transform) -> wp.quat:
 @wp.func
 def in_heading_frame(anchor: wp.transform, body: wp.transform) -> wp.vec3:
     return wp.quat_rotate_inv(heading(anchor), position(body) - position(anchor))
+
+
+@wp.func
+def relative_yaw(pose: wp.transform, ref_pose: wp.transform) -> wp.quat:
+    """The turn about the world's z that brings `ref_pose`'s orientation closest to `pose`'s, at any tilt."""
+    relative = rotation(pose) * wp.quat_inverse(rotation(ref_pose))
+    return wp.quat_from_axis_angle(wp.vec3(0.0, 0.0, 1.0), 2.0 * wp.atan2(relative[2], relative[3]))
+
+
+@wp.func
+def aligned_error(
+    yaw: wp.quat, anchor: wp.transform, body: wp.transform, ref_anchor: wp.transform, ref_body: wp.transform
+) -> wp.vec3:
+    """The world vector from a body to its reference, once that is moved onto the anchor and turned by `yaw`."""
+    return wp.quat_rotate(yaw, position(ref_body) - position(ref_anchor)) - (position(body) - position(anchor))
 
 
 @wp.func

@@ -6,10 +6,12 @@ import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
 from protomotions_eval.env.geometry import (
+    aligned_error,
     gravity_in,
     in_heading_frame,
     position,
     read_vec3,
+    relative_yaw,
     roll_pitch,
     rotation,
     to_local,
@@ -158,6 +160,19 @@ def body_pos_error_b(state: StateArrays, layout: Layout, env: int, i: int) -> fl
     return (in_heading_frame(state.ref_body_pose[env, layout.anchor], state.ref_body_pose[env, body]) - pos)[i % 3]
 
 
+@wp.func
+def aligned_body_pos_error_b(state: StateArrays, layout: Layout, env: int, i: int) -> float:
+    """From each tracked body to its reference, aligned by the anchors' position and relative yaw, in the anchor frame.
+
+    Unlike `body_pos_error_b`, it stays small under good tracking when the anchor is horizontal.
+    """
+    body = layout.tracked[i // 3]
+    anchor, ref_anchor = state.body_pose[env, layout.anchor], state.ref_body_pose[env, layout.anchor]
+    yaw = relative_yaw(anchor, ref_anchor)
+    error = aligned_error(yaw, anchor, state.body_pose[env, body], ref_anchor, state.ref_body_pose[env, body])
+    return to_local(anchor, error)[i % 3]
+
+
 class BuiltinTerm(NamedTuple):
     id: int
     """Keys the term's sensor noise. A new term takes the next unused id; renumbering would change noisy scores."""
@@ -176,6 +191,7 @@ class BuiltinTerm(NamedTuple):
 
 TERMS = {
     "actions": BuiltinTerm(0, actions, 1, "joint"),
+    "aligned_body_pos_error_b": BuiltinTerm(22, aligned_body_pos_error_b, 3, "tracked body"),
     "anchor_quat": BuiltinTerm(1, anchor_quat, 4),
     "base_ang_vel": BuiltinTerm(2, base_ang_vel, 3),
     "base_lin_vel": BuiltinTerm(3, base_lin_vel, 3),

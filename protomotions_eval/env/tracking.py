@@ -45,6 +45,7 @@ class TrackingEnv(Stateful):
         done: bool [envs], set where `failed` is, and where clip, time or the simulator's room ran out.
         ranges: What episodes can draw their conditions from: nothing, the training variations, and each mode.
         varied: int32 [envs], each env's index in `ranges`. Change an env's entry only just before its reset.
+        start_nudges: [envs], rad. An env's next reset moves each joint by up to this much, and sets it back to 0.
     """
 
     @makes_state
@@ -165,14 +166,16 @@ class TrackingEnv(Stateful):
         self.done = torch.zeros(envs, dtype=torch.bool, device=self.device)
         self.failed = torch.zeros_like(self.done)
         self.varied = torch.full_like(sim.faults, self.ranges_index(self.variations))
+        self.start_nudges = torch.zeros(envs, device=self.device)
         self.selected = torch.ones_like(self.done)  # The envs that the kernels of a refresh work on.
 
         self.cursor = cursor = self._make_cursor()
         rates = self.contract.control_fps, sim.model.opt.timestep
         self.varier = make_varier(self.ranges, *rates, self.varied, manager.episode_keys)
         self._push = bind(push, envs, self.device, self.varier, self.state.age, sim.qvel)
+        varied_at_start = sim.qpos, sim.qvel, sim.physics
         self._vary_start = bind(
-            vary_start, envs, self.device, self.varier, self.selected, sim.qpos, sim.qvel, sim.physics
+            vary_start, envs, self.device, self.varier, self.selected, self.start_nudges, *varied_at_start
         )
         self._look_up_reference = bind(reference.look_up, envs, self.device, *cursor, 0, self.selected, self.arrays)
         self._pose_bodies = bind(

@@ -1,7 +1,8 @@
 """The evaluator's settings."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -13,6 +14,11 @@ from protomotions_eval.evaluator.reweighting import ReweightingConfig
 from protomotions_eval.evaluator.rules import Rule
 from protomotions_eval.policies.contract import StateFunction
 from protomotions_eval.results.result import CLOSING_COLUMNS, VERDICT_COLUMNS
+
+MIN_EPISODES = 32
+"""By default each clip is repeated until there are this many episodes in all."""
+
+_DEFAULTS_OF_0_2 = {"criteria": (Rule.model_validate("protomotions-g1"),), "repeats": 1, "start_nudge": 0.0}
 
 
 class Trial(Config):
@@ -27,7 +33,7 @@ class EvaluatorConfig(Config):
     """Metrics that a subclass's rollout takes itself."""
 
     criteria: Annotated[tuple[Rule, ...], CommaSeparated] = Field(
-        (Rule.model_validate("protomotions-g1"),), min_length=1
+        (Rule.model_validate("tracking"), Rule.model_validate("protomotions-g1")), min_length=1
     )
     """The rules to judge in one pass. The first is primary: it decides `success` and which steps are averaged."""
     extra_metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
@@ -40,8 +46,12 @@ class EvaluatorConfig(Config):
     """False plays and averages on after a failure, as ProtoMotions does."""
     mode: Mode = NOMINAL
     """The ranges from which each episode draws its conditions."""
-    repeats: int = Field(1, gt=0)
-    """Episodes of each clip. They differ in their conditions, and in the policy's per-episode noise."""
+    repeats: int | None = Field(None, gt=0)
+    """Episodes of each clip. None: as many as give `MIN_EPISODES` in all."""
+    start_nudge: float = Field(1e-4, ge=0, le=0.1)
+    """rad. In a mode without `start_joint_pos`, each joint starts off by up to this much in every repeat but the first.
+
+    The dynamics are chaotic, so this shows whether a verdict rests on rounding."""
     seed: int = Field(0, ge=0, lt=2**31)
     action_ema: float | None = Field(None, gt=0, le=1)
     """The newest action's weight in a moving average that replaces the policy's output. None: no smoothing."""
@@ -57,6 +67,26 @@ class EvaluatorConfig(Config):
     @property
     def trial(self) -> Trial:
         return Trial(mode=self.mode, seed=self.seed)
+
+    def repeats_for(self, num_clips: int) -> int:
+        return self.repeats or -(-MIN_EPISODES // num_clips)
+
+    def nudge_in(self, mode: Mode) -> float:
+        """The size of the nudge in this mode. One that moves the starting joints itself needs none."""
+        return 0.0 if mode.start_joint_pos[1] else self.start_nudge
+
+    def resuming(self, stored: Mapping[str, Any]) -> Self:
+        """The settings for a folder whose earlier scores were taken with the `stored` ones, given as JSON.
+
+        Where the folder has a default of release 0.2.0 and the user has not set that key, the folder's value stays.
+        """
+        former = EvaluatorConfig(**_DEFAULTS_OF_0_2).model_dump(mode="json")
+        kept = {
+            key: value
+            for key, value in _DEFAULTS_OF_0_2.items()
+            if stored and key not in self.model_fields_set and stored.get(key, former[key]) == former[key]
+        }
+        return self.model_copy(update=kept)
 
     @property
     def metric_names(self) -> list[str]:

@@ -39,6 +39,7 @@ class JobArrays:
     stop_at_failure: bool
     trial_seeds: wp.array[int]  # [trials]
     trial_ranges: wp.array[int]  # [trials], entries of `TrackingEnv.varied`.
+    trial_nudges: wp.array[float]  # [trials], rad, for every repeat but the first.
     clip_keys: wp.array[int]  # [clips], from each clip's content.
     frame_limits: wp.array[int]  # [clips]
     first_steps: wp.array[int]  # [metrics]
@@ -89,9 +90,10 @@ class JobTable:
     def __init__(self, env: TrackingEnv, config: EvaluatorConfig, trials: Sequence[Trial]) -> None:
         self._env, self._config, self._motion_lib, self._device = env, config, env.motion_lib, env.device
         self.trials = list(trials)
-        self._shape = len(env.motion_lib), len(trials), config.repeats
+        self.repeats = config.repeats_for(len(env.motion_lib))
+        self._shape = len(env.motion_lib), len(trials), self.repeats
         device, names = env.device, config.metric_names
-        count = len(env.motion_lib) * len(trials) * config.repeats
+        count = len(env.motion_lib) * len(trials) * self.repeats
         if count > MAX_JOBS:
             raise InputError(f"that is {count:,} episodes and the limit is {MAX_JOBS:,}; lower repeats")
         first_steps = np.array([METRICS[name].first_step if name in METRICS else 1 for name in names])
@@ -119,9 +121,10 @@ class JobTable:
         }
         self.arrays = pack(
             JobArrays,
-            repeats=config.repeats,
+            repeats=self.repeats,
             trial_seeds=ints([trial.seed for trial in trials], device),
             trial_ranges=ints([env.ranges_index(trial.mode) for trial in trials], device),
+            trial_nudges=floats([config.nudge_in(trial.mode) for trial in trials], device),
             stop_at_failure=config.stop_at_failure,
             clip_keys=ints([int(clip.digest[:8], 16) >> 1 for clip in env.motion_lib.clips], device),
             frame_limits=self.frame_limits,
@@ -145,7 +148,7 @@ class JobTable:
 
     def jobs_of(self, motion_ids: np.ndarray, trial: int = 0) -> np.ndarray:
         """Every repeat of these clips: each clip's first, in the given order, then each clip's second, and so on."""
-        return self.job(motion_ids, trial, np.arange(self._config.repeats)[:, None]).ravel()
+        return self.job(motion_ids, trial, np.arange(self.repeats)[:, None]).ravel()
 
     def longest_first(self, jobs: np.ndarray) -> np.ndarray:
         return jobs[np.argsort(-self._motion_lib.steps[self.unravel(jobs)[0]], kind="stable")]

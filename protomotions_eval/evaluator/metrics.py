@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
-from protomotions_eval.env.geometry import angle_between, heading, height_gap, position, tilt_gap
+from protomotions_eval.env.geometry import (
+    aligned_error,
+    angle_between,
+    heading,
+    height_gap,
+    position,
+    relative_yaw,
+    tilt_gap,
+)
 from protomotions_eval.env.kinematics import Tree, body_velocity
 from protomotions_eval.env.state import StateArrays
 from protomotions_eval.evaluator.trail import TrailArrays
@@ -99,6 +107,18 @@ def most_displaced_body(state: StateArrays, robot: Subject, env: int) -> Worst:
 
 
 @wp.func
+def worst_aligned_body(state: StateArrays, robot: Subject, env: int) -> Worst:
+    """The body farthest from its reference, once that is moved onto the anchor and turned by the relative yaw."""
+    anchor, ref_anchor = state.body_pose[env, robot.anchor], state.ref_body_pose[env, robot.anchor]
+    yaw = relative_yaw(anchor, ref_anchor)
+    worst = Worst()
+    for body in range(robot.bodies.shape[0]):
+        error = aligned_error(yaw, anchor, state.body_pose[env, body], ref_anchor, state.ref_body_pose[env, body])
+        worst = _worse(worst, body, wp.length(error))
+    return worst
+
+
+@wp.func
 def worst_end_effector(state: StateArrays, robot: Subject, env: int) -> Worst:
     """By its height."""
     worst = Worst()
@@ -173,6 +193,11 @@ def anchor_ori(state: StateArrays, robot: Subject, env: int) -> float:
 @wp.func
 def relative_body_pos(state: StateArrays, robot: Subject, env: int) -> float:
     return most_displaced_body(state, robot, env).error
+
+
+@wp.func
+def aligned_body_pos(state: StateArrays, robot: Subject, env: int) -> float:
+    return worst_aligned_body(state, robot, env).error
 
 
 @wp.func
@@ -319,6 +344,7 @@ METRICS = {
     "anchor_height_error": Metric(anchor_height_error, "m"),
     "anchor_ori": Metric(anchor_ori, ""),
     "relative_body_pos": Metric(relative_body_pos, "m"),
+    "aligned_body_pos": Metric(aligned_body_pos, "m", default=False),
     "root_height_error": Metric(root_height_error, "m"),
     "root_rot_error": Metric(root_rot_error, "rad"),
     "end_effector_height_error": Metric(end_effector_height_error, "m"),

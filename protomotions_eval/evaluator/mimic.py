@@ -169,9 +169,8 @@ class MimicEvaluator(BaseEvaluator):
         for trial in np.unique(trials).tolist():
             own = trials == trial
             episodes = self.table.episodes(whole.jobs[own], {name: rows[own] for name, rows in whole.rows.items()})
-            config = self.config.model_copy(
-                update={"max_steps": self.table.max_steps, **dict(self.table.trials[trial])}
-            )
+            played = {"max_steps": self.table.max_steps, "repeats": self.table.repeats}
+            config = self.config.model_copy(update=played | dict(self.table.trials[trial]))
             own_origin = copy.deepcopy(origin) | settings(config) | {"repeatable": whole.repeatable}
             results[trial] = Result(episodes, whole.effort, own_origin)
         return results
@@ -192,7 +191,7 @@ class MimicEvaluator(BaseEvaluator):
         if path is None:
             return None
         own = path if self._world_size == 1 else path.with_suffix(f".rank{self._rank}{path.suffix}")
-        return Recording(self.env, len(self.table.trials) * self.config.repeats, own)
+        return Recording(self.env, len(self.table.trials) * self.table.repeats, own)
 
     def _scheduler(self) -> Scheduler:
         """Built once, and again only if a policy tensor has moved: a recorded graph would still read the old one."""

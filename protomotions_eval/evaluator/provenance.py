@@ -23,6 +23,7 @@ def provenance(env: TrackingEnv, policy: Policy, ranks: int) -> dict[str, Any]:
         "commit": _commit(),
         "checkpoint": policy.origin,
         "checkpoint_sha256": policy.digest(),
+        "policy_noise": policy.noise_size > 0,
         "library_sha256": env.motion_lib.digest,
         "skipped_files": list(env.motion_lib.skipped),
         "engine": env.sim.name,
@@ -35,15 +36,17 @@ def provenance(env: TrackingEnv, policy: Policy, ranks: int) -> dict[str, Any]:
         "room": env.sim.room.model_dump(),
         "physics_timestep": env.sim.model.opt.timestep,
         "contract": policy.contract.model_dump(mode="json"),
+        "contract_source": policy.contract_source,
     }
 
 
 def settings(config: EvaluatorConfig) -> dict[str, Any]:
     """The part that differs between the trials of one evaluation."""
+    nudge = config.nudge_in(config.mode) if config.repeats != 1 else 0.0  # Zero unless some episode had one.
     return {
         "rule": config.criteria[0].name,
         "seed": config.seed,
-        "evaluator": config.model_dump(mode="json", include=set(EvaluatorConfig.model_fields)),
+        "evaluator": config.model_dump(mode="json", include=set(EvaluatorConfig.model_fields)) | {"start_nudge": nudge},
     }
 
 

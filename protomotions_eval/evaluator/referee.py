@@ -35,6 +35,7 @@ class Slots:
     faults: wp.array[int]
     done: wp.array[bool]
     varied: wp.array[int]
+    start_nudges: wp.array[float]
     motion_ids: wp.array[int]
     frames: wp.array[int]
     episode_keys: wp.array[int]
@@ -124,3 +125,4 @@ def cue(table: JobArrays, slots: Slots, background_ranges: int) -> None:
         slots.frame_limits[env] = table.frame_limits[clip]
         slots.episode_keys[env] = episode_key(table, job)
         slots.varied[env] = table.trial_ranges[trial_of(table, job)]
+        slots.start_nudges[env] = wp.where(job % table.repeats == 0, 0.0, table.trial_nudges[trial_of(table, job)])

@@ -103,6 +103,7 @@ class Rollout(Stateful):
             faults=env.sim.faults,
             done=env.done,
             varied=env.varied,
+            start_nudges=env.start_nudges,
             **manager.live_state(),
         )
         measured = self._meter.values, env.arrays, self._meter.subject

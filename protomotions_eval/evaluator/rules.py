@@ -9,6 +9,7 @@ from protomotions_eval.env.tracking import FALL_HEIGHT_ERROR, FALL_TILT_ERROR
 
 _FALL = {"anchor_height_error": FALL_HEIGHT_ERROR, "anchor_ori": FALL_TILT_ERROR}
 RULES = {
+    "tracking": {"anchor_height_error": 0.25, "aligned_body_pos": 0.5},
     "protomotions-g1": {"anchor_height_error": 0.25, "relative_body_pos": 0.5},
     "protomotions": {"gt_error": 0.5},
     "phc": {"mpjpe_g": 500.0},

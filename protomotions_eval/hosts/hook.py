@@ -81,7 +81,7 @@ def hook_rsl_rl(
     policy, motion_lib, options = open_inputs(
         HookConfig, Policy(actor, contract), motions, config, settings | {"contract": None}
     )
-    episodes_per_rank = -(-len(motion_lib) * options.repeats // fabric.world_size)
+    episodes_per_rank = -(-len(motion_lib) * options.repeats_for(len(motion_lib)) // fabric.world_size)
     with _warp_settings_kept():
         robot, modes = options.load_robot(), [options.mode]
         env = TrackingEnv(motion_lib, contract, options, robot=robot, modes=modes, max_envs=episodes_per_rank)

@@ -10,10 +10,11 @@ from pydantic import BaseModel, ConfigDict
 from torch.utils.tensorboard import SummaryWriter
 
 from motion_lib.errors import InputError
+from protomotions_eval.policies.contract import Contract
 from protomotions_eval.results import tags
 from protomotions_eval.results.files import remove_unfinished, save_result, write_atomically
 from protomotions_eval.results.result import Result
-from protomotions_eval.results.stored import read_versioned
+from protomotions_eval.results.stored import load_summary, read_versioned
 
 FORMAT_VERSION = 1
 INDEX, CURVES, KEPT = "watch.json", "tensorboard", "checkpoint"
@@ -75,6 +76,12 @@ class Scoreboard:
     def results_of(self, scored: Scored) -> Path:
         """The folder of its result files."""
         return self.folder / f"{scored.iteration:08}-{scored.sha256[:8]}"
+
+    def contract_of(self, scored: Scored) -> Contract | None:
+        """The contract that it was scored with. None if the user has removed its results."""
+        if not (self.results_of(scored) / "summary.json").exists():
+            return None
+        return Contract.load(overrides=load_summary(self.results_of(scored))["provenance"]["contract"])
 
     @property
     def best_checkpoint(self) -> Path | None:

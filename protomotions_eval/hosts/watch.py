@@ -111,14 +111,15 @@ class _Watcher:
         on_scored: Callable[[Scored, Scoreboard], None],
         on_broken: Callable[[Path, InputError], None],
     ) -> None:
-        self.board, self._run, self._options, self._library = board, run, options, library
+        self.board, self._run, self._options, self._library = board, run, options.resuming(board.settings), library
         self._on_scored, self._on_broken = on_scored, on_broken
         self._robot = options.load_robot()
         self._scorer: Scorer | None = None
         self._dealt_with = {run / scored.checkpoint: scored.stamp for scored in board.scored}
-        board.insist_on(_settings_that_count(options, self._robot))
+        board.insist_on(_settings_that_count(self._options, self._robot))
         if board.scored:  # Now, so that other clips are refused even if there is nothing new to score.
             self._open_stated_clips(board.settings["control_fps"])
+            self._check_earlier_contract()
 
     def new_among(self, stamps: dict[Path, str]) -> dict[Path, str]:
         return {path: stamp for path, stamp in stamps.items() if self._dealt_with.get(path) != stamp}
@@ -150,6 +151,8 @@ class _Watcher:
 
     def _score(self, checkpoint: _Checkpoint) -> None:
         path, policy, iteration = checkpoint.path, checkpoint.policy, checkpoint.iteration
+        if self.board.scored and self.board.contract_of(self.board.scored[-1]) not in (None, policy.contract):
+            self._check_earlier_contract(changed_for=path)
         scorer = self._scorer or self._start(checkpoint)  # What fails here would fail for every checkpoint.
         try:
             if self._library is None and self._embedded_clips(checkpoint).digest != scorer.motion_lib.digest:
@@ -162,6 +165,28 @@ class _Watcher:
             iteration = 1 + max((scored.iteration for scored in self.board.scored), default=0)
         name = path.relative_to(self._run).as_posix()
         self._on_scored(self.board.add(result, name, iteration, checkpoint.stamp, checkpoint.content), self.board)
+
+    def _check_earlier_contract(self, changed_for: Path | None = None) -> None:
+        """Refuses to go on if the run's files, such as `deploy.yaml`, no longer give the contract of earlier scores.
+
+        Checkpoints that state different contracts themselves can be ranked together. To tell the two cases apart, the
+        latest scored checkpoint that is still there is read again.
+
+        Args:
+            changed_for: A new checkpoint whose contract is not the latest score's.
+        """
+        for scored in reversed(self.board.scored):
+            earlier = self._read(self._run / scored.checkpoint, scored.stamp)
+            if isinstance(earlier, _Checkpoint) and earlier.policy.digest() == scored.sha256:
+                if self.board.contract_of(scored) in (None, earlier.policy.contract):
+                    return
+                changed_for = earlier.path
+                break
+        if changed_for is not None:
+            raise InputError(
+                f"{self.board.folder}: its scores were taken with another contract than {changed_for} has now; "
+                "restore the run's files, or give another --out to score all checkpoints with the new one"
+            )
 
     def _start(self, first: _Checkpoint) -> Scorer:
         self._open_stated_clips(first.policy.contract.control_fps)

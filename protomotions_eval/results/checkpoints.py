@@ -11,6 +11,8 @@ from pydantic import BaseModel
 
 from motion_lib.errors import InputError
 from motion_lib.names import distinct_names
+from protomotions_eval.results.result import is_exact
+from protomotions_eval.results.statistics import Estimate, estimate
 from protomotions_eval.results.stored import StoredResult, load_result, read_versioned
 
 SWEEP_FILE, SWEEP_VERSION = "sweep.json", 1
@@ -19,6 +21,7 @@ RUN_SUMMARIES = "*/*/seed_*/summary.json"
 
 ALLOWABLE = ("engine", "robot", "physics_timestep", "max_steps", "start_lift", "tracker", "lookahead", "camera")
 """Settings that must agree, unless the difference between them is what the user wants to measure."""
+_HINTS = {key: f", or pass --allow {key}" for key in ALLOWABLE} | {"rule": ", or pass one that both have with --rule"}
 # The rest of a task's provenance describes the policy, as its image size does.
 _TASK_SETTINGS = {"tracker": "tracker_sha256", "lookahead": "lookahead", "camera": "camera"}
 
@@ -74,6 +77,14 @@ class Pooled:
         _, first, places = np.unique(self.column("clip_sha256"), return_index=True, return_inverse=True)
         return self.column("clip")[first], places
 
+    def exact(self) -> np.ndarray:
+        """Set for each episode in which nothing is random."""
+        runs = self.runs.values()
+        return np.concatenate([is_exact(run.summary["provenance"], run.columns["repeat"]) for run in runs])
+
+    def success(self) -> Estimate:
+        return estimate(self.verdicts("success"), self.clips()[1], self.exact())
+
 
 def find_checkpoints(folders: Sequence[Path]) -> list[Checkpoint]:
     """A folder is one result, a checkpoint's folder of a sweep or one mode of that, or a whole sweep."""
@@ -113,6 +124,7 @@ def settings_of(summary: dict[str, Any], rule: str | None) -> dict[str, Any]:
         "limits": [criterion["limits"] for criterion in evaluator["criteria"] if criterion["name"] == rule],
         "mode": evaluator["mode"],
         "repeats": evaluator["repeats"],
+        "start_nudge": evaluator.get("start_nudge", 0.0),
         "max_steps": summary["max_steps"],
         "start_lift": evaluator.get("start_lift"),
         "robot": origin.get("robot"),
@@ -138,7 +150,7 @@ def check_settings(
             name = f"{key}.{part}" if part else key
             difference = f"{name} is {_shown(a[part])} for {names[0]} and {_shown(b[part])} for {names[1]}"
             if key not in (allow or ()):
-                hint = f", or pass --allow {key}" if key in ALLOWABLE and allow is not None else ""
+                hint = "" if allow is None else _HINTS.get(key, "")
                 raise InputError(f"{difference}; score both with the same settings{hint}")
             allowed.append(difference)
     return allowed

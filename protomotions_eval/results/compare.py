@@ -14,9 +14,7 @@ from motion_lib.wording import counted
 from protomotions_eval.results.checkpoints import ALLOWABLE, find_checkpoints
 from protomotions_eval.results.ranking import Comparison, paired, rank
 from protomotions_eval.results.report.comparison import save_comparison
-from protomotions_eval.results.terminal import cap_note, console
-
-_NAMES_SHOWN = 5
+from protomotions_eval.results.terminal import cap_note, console, count_and_list, interval_text
 
 
 def compare(
@@ -77,7 +75,8 @@ def print_comparison(comparison: Comparison) -> None:
     for name, mode in summary["modes"].items():
         rule, clips, episodes = mode["settings"]["rule"], mode["num_clips"], mode["num_episodes"]
         size = ("" if mode["settings"]["task"] else f"{counted(clips, 'clip')}, ") + counted(episodes, "episode")
-        out.print(f"{name}: {size}, rule {rule}", _ranking_table(mode), "", sep="\n")
+        scope = "; intervals are for these clips" if any(it["episodes_differ"] for it in mode["ranking"]) else ""
+        out.print(f"{name}: {size}, rule {rule}{scope}", _ranking_table(mode), "", sep="\n")
         lines += [f"{name}: {line}" for line in _findings(mode, summary["baseline"])]
     lines += map(cap_note, {mode["settings"]["max_steps"] for mode in summary["modes"].values()} - {None})
     if summary["comparisons"] > 1:
@@ -100,11 +99,11 @@ def _regressions(summary: dict[str, Any], margin: float | None, max_lost: int | 
 
 
 def _gate_passed(summary: dict[str, Any]) -> list[str]:
-    """A pass on few clips must not read as proof that nothing was lost."""
+    """A pass on few episodes must not read as proof that nothing was lost."""
     margin = summary["gate"]["margin"]
     doubts = [
         f"{pair['label']} is {-100 * pair['difference']:.1f} points below {pair['against']} in {name}, on too few "
-        "clips to be sure of a regression; score more, or gate with --max-lost."
+        "episodes to be sure of a regression; score with more --repeats, or gate with --max-lost."
         for name, mode in summary["modes"].items()
         for pair in mode["pairs"]
         if margin is not None and pair["against"] == summary["baseline"] and pair["difference"] < -margin
@@ -119,7 +118,7 @@ def _ranking_table(mode: dict[str, Any]) -> Table:
     for title in ("Success", "95% interval", "To best", "Interval", ""):
         table.add_column(title, no_wrap=True)
     for entry in mode["ranking"]:
-        cells = [f"{entry['success_rate']:.1%}", "{:.1%} to {:.1%}".format(*entry["success_interval_95"])]
+        cells = [f"{entry['success_rate']:.1%}", interval_text(entry["success_interval_95"])]
         if pair := paired(mode, entry["label"], mode["ranking"][0]["label"]):
             difference, low, high = (100 * value for value in (pair["difference"], *pair["interval"]))
             cells += [f"{difference:+.1f}", f"{low:+.1f} to {high:+.1f}", pair["verdict"]]
@@ -130,8 +129,15 @@ def _ranking_table(mode: dict[str, Any]) -> Table:
 def _findings(mode: dict[str, Any], baseline: str) -> Iterator[str]:
     for pair in mode["pairs"]:
         if pair["against"] == baseline and (pair["gained"] or pair["lost"]):
-            gained, lost = (_some(pair[way]) for way in ("gained", "lost"))
+            gained, lost = (count_and_list(pair[way]) for way in ("gained", "lost"))
             yield f"against {baseline}, {pair['label']} gained {gained} and lost {lost}."
+    for pair in mode["pairs"]:
+        if pair["against"] == baseline and pair["other_clips_interval"]:
+            low, high = (100 * bound for bound in pair["other_clips_interval"])
+            yield (
+                f"on other clips like these, {pair['label']} against {baseline} is {pair['other_clips_verdict']} "
+                f"({low:+.1f} to {high:+.1f} points)."
+            )
     for entry in mode["ranking"]:
         effects = [
             f"{factor['name']} ({effect['name']} {100 * effect['change']:+.0f} points)"
@@ -141,8 +147,3 @@ def _findings(mode: dict[str, Any], baseline: str) -> Iterator[str]:
         ]
         if effects:
             yield f"{entry['label']} is sensitive to {', '.join(effects)}."
-
-
-def _some(names: list[str]) -> str:
-    listed = ", ".join([*names[:_NAMES_SHOWN], *["..."] * (len(names) > _NAMES_SHOWN)])
-    return f"{len(names):,} ({listed})" if names else "none"

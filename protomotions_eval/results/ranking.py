@@ -11,9 +11,9 @@ import numpy as np
 from motion_lib.errors import InputError
 from protomotions_eval.results.checkpoints import Checkpoint, Pooled, check_settings, load_checkpoint, settings_of
 from protomotions_eval.results.sensitivity import sensitivity
-from protomotions_eval.results.statistics import bonferroni, mean_interval, wilson_interval
+from protomotions_eval.results.statistics import bonferroni, estimate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIDENCE = 0.95
 _ALL_PAIRS_UP_TO = 12  # Checkpoints. Beyond, only pairs with the best or the baseline are listed.
 
@@ -42,13 +42,15 @@ class Comparison:
 
 
 class _Mode:
-    """Gathers one mode's checkpoints. It keeps a number a clip of each, so that their rows can be let go."""
+    """Gathers one mode's checkpoints. It keeps only the verdicts of each, so that their rows can be freed."""
 
     def __init__(self, label: str, first: Pooled, rule: str | None) -> None:
         self._label, self._rule, self._seeds = label, rule, list(first.runs)
         self._settings, self._clip_sets = settings_of(first.summary, rule), self._clip_sets_of(first)
         names, places = first.clips()
-        self._episodes = len(places)
+        self._places = places[_pairing_order(first, places)]
+        self._success: dict[str, np.ndarray] = {}
+        self._exact: dict[str, np.ndarray] = {}
         self.clips, self._entries = ClipRates(names, {}), list[dict[str, Any]]()
 
     def check(self, label: str, pooled: Pooled, allow: Collection[str]) -> list[str]:
@@ -63,12 +65,16 @@ class _Mode:
 
     def add(self, label: str, pooled: Pooled, analyses: int) -> None:
         places, success = pooled.clips()[1], pooled.verdicts("success")
-        rates = self.clips.rates[label] = np.bincount(places, success) / np.bincount(places)
-        rate = float(success.mean())
+        order, own = _pairing_order(pooled, places), pooled.success()
+        self._success[label], self._exact[label] = success[order], pooled.exact()[order]
+        self.clips.rates[label] = own.by_clip
         entry = {
             "label": label,
-            "success_rate": rate,
-            "success_interval_95": wilson_interval(rate, len(rates)),
+            "success_rate": own.mean,
+            "success_interval_95": own.interval,
+            "other_clips_interval_95": own.other_clips_interval,
+            "episodes_differ": own.episodes_differ,
+            "num_fragile": int(((own.by_clip > 0) & (own.by_clip < 1)).sum()),
             "progress": float(np.mean([run.summary["rules"][pooled.rule]["progress"] for run in pooled.runs.values()])),
             "failures": dict(Counter(pooled.verdicts("failure")[~success].tolist()).most_common()),
             "folders": {str(seed): str(run.folder) for seed, run in pooled.runs.items()},
@@ -88,22 +94,25 @@ class _Mode:
         return {
             "seeds": self._seeds,
             "num_clips": len(self.clips.names),
-            "num_episodes": self._episodes,
+            "num_episodes": len(self._places),
             "settings": self._settings,
             "ranking": [{"rank": rates.index(entry["success_rate"]) + 1} | entry for entry in entries],
             "pairs": [self._pair(*pair, confidence, name_clips=pair[1] == baseline) for pair in pairs],
         }
 
     def _pair(self, label: str, against: str, confidence: float, name_clips: bool) -> dict[str, Any]:
-        changes = self.clips.rates[label] - self.clips.rates[against]
-        low, high = mean_interval(changes, -1, 1, confidence)
-        moved = {"gained": changes > 0, "lost": changes < 0}
+        differences = self._success[label].astype(float) - self._success[against]
+        change = estimate(differences, self._places, self._exact[label] & self._exact[against], -1, confidence)
+        moved = {"gained": change.by_clip > 0, "lost": change.by_clip < 0}
         return {
             "label": label,
             "against": against,
-            "difference": round(float(changes.mean()), 12) + 0.0,  # Gains and losses that cancel give a plain 0.
-            "interval": [low, high],
-            "verdict": "better" if low > 0 else "worse" if high < 0 else "unclear" if changes.any() else "same",
+            "difference": round(change.mean, 12) + 0.0,  # Gains and losses that cancel give a plain 0.
+            "interval": change.interval,
+            "verdict": _verdict(change.interval, change.by_clip),
+            "episodes_differ": change.episodes_differ,
+            "other_clips_interval": change.other_clips_interval,
+            "other_clips_verdict": _verdict(change.other_clips_interval, change.by_clip),
             **{f"num_{way}": int(chosen.sum()) for way, chosen in moved.items()},
             **{way: sorted(self.clips.names[chosen].tolist()) for way, chosen in moved.items() if name_clips},
         }
@@ -176,16 +185,30 @@ def paired(mode: dict[str, Any], label: str, against: str) -> dict[str, Any] | N
         if (pair["label"], pair["against"]) == (label, against):
             return pair
         if (pair["label"], pair["against"]) == (against, label):
+            intervals, verdicts = ("interval", "other_clips_interval"), ("verdict", "other_clips_verdict")
             return {
                 "label": label,
                 "against": against,
                 "difference": 0.0 - pair["difference"],
-                "interval": [-bound for bound in reversed(pair["interval"])],
-                "verdict": {"better": "worse", "worse": "better"}.get(pair["verdict"], pair["verdict"]),
+                **{key: pair[key] and [-bound for bound in reversed(pair[key])] for key in intervals},
+                **{key: {"better": "worse", "worse": "better"}.get(pair[key], pair[key]) for key in verdicts},
+                "episodes_differ": pair["episodes_differ"],
                 "num_gained": pair["num_lost"],
                 "num_lost": pair["num_gained"],
             }
     return None
+
+
+def _pairing_order(pooled: Pooled, places: np.ndarray) -> np.ndarray:
+    """Sorts episodes by clip content, repeat and seed, so that those of two checkpoints line up."""
+    return np.lexsort((pooled.column("repeat"), places))  # The sort is stable, and the seeds are in order already.
+
+
+def _verdict(interval: list[float] | None, changes_by_clip: np.ndarray) -> str | None:
+    if interval is None:
+        return None
+    low, high = interval
+    return "better" if low > 0 else "worse" if high < 0 else "unclear" if changes_by_clip.any() else "same"
 
 
 def _origin(provenance: dict[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from motion_lib.library import ClipInfo
-from protomotions_eval.results.statistics import wilson_interval
+from protomotions_eval.results.statistics import estimate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NON_FINITE_REASON = "non_finite"
 VERDICT_COLUMNS = ("clip", "repeat", "success", "failure", "steps", "steps_total", "capped", "progress", "defects")
 CLOSING_COLUMNS = ("clip_sha256", "failure_body")
@@ -21,7 +21,7 @@ class Verdicts:
     """One rule's judgement. Arrays are [episodes]."""
 
     failure: np.ndarray
-    """The metric that passed its limit, `non_finite`, or the empty string for a success."""
+    """The metric that exceeded its limit, `non_finite`, or the empty string for a success."""
     steps: np.ndarray
     """Steps before the rule failed."""
 
@@ -142,15 +142,25 @@ class Result:
         """The clips of which an episode failed the primary rule."""
         return list(dict.fromkeys(self.episodes.clips[i] for i in np.flatnonzero(~self.episodes.primary.success)))
 
+    @property
+    def fragile_clips(self) -> dict[ClipInfo, float]:
+        """The clips of which some episodes pass the primary rule and some fail it, with the share that passes."""
+        episodes = self.episodes
+        _, first, clips = np.unique(episodes.motion_ids, return_index=True, return_inverse=True)
+        rates = np.bincount(clips, episodes.primary.success) / np.bincount(clips)
+        return {episodes.clips[first[i]]: float(rates[i]) for i in np.flatnonzero((rates > 0) & (rates < 1))}
+
     def summary(self) -> dict[str, Any]:
         """The content of `summary.json`."""
         episodes = self.episodes
-        num_clips = len(np.unique(episodes.motion_ids))
+        motion_ids, clips = np.unique(episodes.motion_ids, return_inverse=True)
+        exact = is_exact(self.provenance, episodes.repeats)
+        estimates = {name: estimate(verdicts.success, clips, exact) for name, verdicts in episodes.verdicts.items()}
         rules = {
             name: {
                 "success_rate": float(verdicts.success.mean()),
-                # Repeats of a clip are not independent, so the clip is the unit.
-                "success_interval_95": wilson_interval(float(verdicts.success.mean()), num_clips),
+                "success_interval_95": estimates[name].interval,
+                "other_clips_interval_95": estimates[name].other_clips_interval,
                 "num_succeeded": int(verdicts.success.sum()),
                 "progress": float(episodes.progress(verdicts).mean()),
                 "failures": dict(Counter(verdicts.failure[~verdicts.success].tolist()).most_common()),
@@ -165,18 +175,36 @@ class Result:
             "mode": self.provenance["evaluator"]["mode"]["name"],
             **rules[rule],
             "num_evaluated": self.num_evaluated,
-            "num_clips": num_clips,
+            "num_clips": len(motion_ids),
+            "episodes_differ": estimates[rule].episodes_differ,
             "max_steps": self.provenance["evaluator"]["max_steps"],
-            "num_capped": int(episodes.capped.sum()),
+            "num_capped": int((episodes.capped & (episodes.primary.steps == episodes.frame_limits)).sum()),
             "num_defective": len(defects),
             "num_defective_failed": sum(bool(clip.defects) for clip in self.failed_clips),
             "rules": rules,
             "metrics": {name: metric.summary(episodes.primary.success) for name, metric in episodes.metrics.items()},
             "duplicates": {clip.name: list(clip.aliases) for clip in episodes.clips if clip.aliases},
             "defects": defects,
+            "fragile": {clip.name: rate for clip, rate in self.fragile_clips.items()},
             "effort": asdict(self.effort),
             "provenance": self.provenance,
         }
+
+
+def is_exact(provenance: dict[str, Any], repeats: np.ndarray) -> np.ndarray:
+    """For a run's episodes with these repeat numbers, whether neither the seed nor the repeat changes them."""
+    evaluator = provenance["evaluator"]
+    if provenance.get("policy_noise") or _draws_at_random(evaluator["mode"]):
+        return np.zeros(len(repeats), bool)
+    return (repeats == 0) | (not evaluator.get("start_nudge"))
+
+
+def _draws_at_random(mode: dict[str, Any]) -> bool:
+    """`mode` is as results store it. A range is a list of its two bounds."""
+    ranges = {name: bounds for name, bounds in mode.items() if isinstance(bounds, list) and name != "noise_scale"}
+    sizes = [ranges[name][-1] for name in ("start_joint_pos", "start_velocity", "push_velocity") if name in ranges]
+    noisy = any(mode.get("sensor_noise", {}).values()) and any(mode.get("noise_scale", [1]))
+    return bool(noisy or mode.get("com_shift") or any(sizes) or any(it[:1] != it[1:] for it in ranges.values()))
 
 
 def _reduce(reduction: Any, values: np.ndarray) -> float | None:

@@ -1,9 +1,53 @@
-"""Error bars."""
+"""Confidence intervals for success rates and for their paired differences."""
 
 import math
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betaincinv, gammaincinv
+
+MIN_CLIPS_TO_GENERALISE = 10
+"""On fewer clips, an interval for other clips spans most of the possible range and is left out."""
+
+
+class Estimate(NamedTuple):
+    """The mean of a value that each episode has, such as its success."""
+
+    mean: float
+    interval: list[float]
+    """For the mean over many more episodes of these clips."""
+    other_clips_interval: list[float] | None
+    """For the mean over other clips like these. None on too few clips, and where `interval` answers both questions."""
+    episodes_differ: bool
+    """Whether every clip has several distinct episodes. If not, the clip is the unit of `interval`."""
+    by_clip: np.ndarray
+    """[clips], each one's own mean."""
+
+
+def estimate(
+    values: np.ndarray, clips: np.ndarray, exact: np.ndarray, lowest: float = 0.0, confidence: float = 0.95
+) -> Estimate:
+    """The mean with its intervals. Arrays are [episodes].
+
+    Args:
+        values: From `lowest` to 1.
+        clips: Each episode's clip, numbered from 0 without gaps.
+        exact: Set for episodes in which nothing is random. Those of one clip are copies, and count as one.
+    """
+    values, clips = _without_copies(values.astype(float), clips, exact)
+    counts = np.bincount(clips)
+    by_clip, mean = np.bincount(clips, values) / counts, float(values.mean())
+    low, high = mean_interval(values, lowest, 1, confidence)
+    if counts.min() < 2:
+        return Estimate(mean, [low, high], None, False, by_clip)
+
+    # The interval above counts the differences between clips as noise. On these clips only the spread within each is.
+    variance = float((np.bincount(clips, (values - by_clip[clips]) ** 2) * counts / (counts - 1)).sum())
+    low = max(low, mean - _reach(variance, values.max() - lowest, confidence) / len(values))
+    high = min(high, mean + _reach(variance, 1 - values.min(), confidence) / len(values))
+    other_clips = mean_interval(by_clip, lowest, 1, confidence) if len(counts) >= MIN_CLIPS_TO_GENERALISE else None
+    return Estimate(mean, [low, high], other_clips, True, by_clip)
 
 
 def wilson_interval(rate: float, samples: int, confidence: float = 0.95) -> list[float]:
@@ -24,6 +68,10 @@ def mean_interval(values: np.ndarray, lowest: float, highest: float, confidence:
     leaves out 0 when McNemar's exact test rejects.
     """
     distinct, counts = np.unique(values, return_counts=True)
+    if (lowest, highest) == (0, 1) and np.isin(distinct, (0, 1)).all():
+        ones, zeros, tail = counts[distinct == 1].sum(), counts[distinct == 0].sum(), (1 - confidence) / 2
+        low = betaincinv(ones, zeros + 1, tail) if ones else 0
+        return [float(low), float(betaincinv(ones + 1, zeros, 1 - tail) if zeros else 1)]
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     return [lowest + _least_mean(distinct - lowest, counts, z), highest - _least_mean(highest - distinct, counts, z)]
 
@@ -33,12 +81,31 @@ def bonferroni(confidence: float, statements: int) -> float:
     return 1 - (1 - confidence) / max(statements, 1)
 
 
+def _without_copies(values: np.ndarray, clips: np.ndarray, exact: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Replaces each clip's exact episodes by their mean. They can differ only on an engine that is not repeatable."""
+    counts = np.bincount(clips[exact])
+    owners = np.flatnonzero(counts)
+    means = np.bincount(clips[exact], values[exact])[owners] / counts[owners]
+    return np.concatenate([values[~exact], means]), np.concatenate([clips[~exact], owners])
+
+
+def _reach(variance: float, jump: float, confidence: float) -> float:
+    """How far a sum with this variance may lie from its expectation, if one outcome can move it by `jump`.
+
+    This is Fay and Feuer's gamma bound. It allows for one more such outcome, so it is not 0 when the variance is.
+    """
+    if not jump:
+        return 0.0
+    shape = variance / jump**2
+    return float(jump * (gammaincinv(shape + 1, (1 + confidence) / 2) - shape))
+
+
 def _least_mean(gaps: np.ndarray, counts: np.ndarray, z: float) -> float:
     """The quantile at -z of the mean of these gaps and a gap of 0, under uniformly random (Dirichlet) weights.
 
     The saddlepoint approximation (Barndorff-Nielsen's r*) gives it without drawing any weights.
     """
-    from scipy.optimize import brentq  # Slow to import, and scoring never gets here.
+    from scipy.optimize import brentq  # Slow to import, and most scores never get here.
 
     if not gaps.any():
         return 0.0

@@ -23,6 +23,7 @@ _CHUNK = 128  # Rows that are held as Python strings at one time. More are slowe
 _RESTORE = "restore the file, or score again"
 
 _Rate = Annotated[float, Field(ge=0, le=1)]
+_Interval = Annotated[list[_Rate], Field(min_length=2, max_length=2)]
 
 
 class _Shape(BaseModel):
@@ -33,7 +34,8 @@ class _Shape(BaseModel):
 
 class _Rule(_Shape):
     success_rate: _Rate
-    success_interval_95: Annotated[list[_Rate], Field(min_length=2, max_length=2)]
+    success_interval_95: _Interval
+    other_clips_interval_95: _Interval | None = None
     num_succeeded: int
     progress: _Rate
     failures: dict[str, int]
@@ -51,9 +53,14 @@ class _Criterion(_Shape):
     limits: dict[str, float]
 
 
+class _Mode(_Shape):
+    sensor_noise: dict[str, float] = {}
+    noise_scale: list[float] = []
+
+
 class _Evaluator(_Shape):
     criteria: list[_Criterion]
-    mode: dict[str, Any] = {}
+    mode: _Mode = _Mode()
     repeats: PositiveInt
 
 
@@ -92,6 +99,7 @@ class _Summary(_Rule):
     rules: Annotated[dict[str, _Rule], Field(min_length=1)]
     metrics: dict[str, _Metric]
     duplicates: dict[str, list[str]]
+    fragile: dict[str, _Rate] = {}
     effort: _Effort
     provenance: _Provenance
 
@@ -146,6 +154,11 @@ def load_summary(folder: str | Path) -> dict[str, Any]:
     summary = read_versioned(path, FORMAT_VERSION, _Summary)
     if summary["rule"] != next(iter(summary["rules"])):
         raise InputError(f"{path}: `rule` is not the first of `rules`; {_RESTORE}")
+    # Version 1 nudged no start, and the clip was the unit of its only interval.
+    summary["provenance"]["evaluator"].setdefault("start_nudge", 0.0)
+    summary.setdefault("episodes_differ", False)
+    for rule in (summary, *summary["rules"].values()):
+        rule.setdefault("other_clips_interval_95", None)
     # Release 0.1.0 had no other mode.
     summary["provenance"]["evaluator"].setdefault("mode", {"name": summary.setdefault("mode", "nominal")})
     return summary

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from protomotions_eval.evaluator.scheduler import Progress
 
 _HEADLINE_METRICS = ("global_pos_error", "local_pos_error", "joint_error", "normalized_jerk")
+_NAMES_SHOWN = 5
 
 
 class _PlainConsole(Console):
-    def render_str(self, text: str, **options: Any) -> Text:  # type: ignore[override]
+    def render_str(self, text: str, **options: Any) -> Text:
         """Rich passes every printed string and table cell through here."""
         return super().render_str(printable(text), **options)
 
@@ -69,11 +70,21 @@ def cap_note(max_steps: int) -> str:
     return f"Episodes are capped at {counted(max_steps, 'step')}; what would come later is not scored."
 
 
+def interval_text(interval: list[float]) -> str:
+    return "{:.1%} to {:.1%}".format(*interval)
+
+
+def count_and_list(names: list[str]) -> str:
+    """Their number, and the first few of them."""
+    listed = ", ".join([*names[:_NAMES_SHOWN], *["..."] * (len(names) > _NAMES_SHOWN)])
+    return f"{len(names):,} ({listed})" if names else "none"
+
+
 def print_result(result: Result) -> None:
     summary, effort, origin, out = result.summary(), result.effort, result.provenance, console()
     rules = Table("Rule", "Success", "95% interval", "Episodes", "Progress", box=box.SIMPLE_HEAD, show_edge=False)
     for name, rule in summary["rules"].items():
-        interval = "{:.1%} to {:.1%}".format(*rule["success_interval_95"])
+        interval = interval_text(rule["success_interval_95"])
         tally = f"{rule['num_succeeded']:,}/{result.num_evaluated:,}"
         rules.add_row(name, f"{rule['success_rate']:.1%}", interval, tally, f"{rule['progress']:.1%}")
     metrics = Table("Metric", "Mean", "Unit", box=box.SIMPLE_HEAD, show_edge=False)
@@ -83,6 +94,15 @@ def print_result(result: Result) -> None:
         metrics.add_row(name, "-" if metric["mean"] is None else f"{metric['mean']:.4g}", metric["unit"])
     out.print(rules, "", metrics, "", sep="\n")
 
+    if summary["episodes_differ"]:
+        clips, others = summary["num_clips"], summary["other_clips_interval_95"]
+        out.print(
+            f"The intervals are for {'this clip' if clips == 1 else f'these {clips:,} clips'}."
+            + (f" On other clips like these, expect {interval_text(others)} under {summary['rule']}." if others else "")
+        )
+    if fragile := sorted(summary["fragile"].items(), key=lambda item: item[1]):
+        shares = [f"{name} {rate:.0%}" for name, rate in fragile]
+        out.print(f"Fragile clips, which succeed in some repeats only: {count_and_list(shares)}")
     if summary["mode"] != "nominal":
         out.print(f"Mode: {summary['mode']}")
     if summary["failures"]:
@@ -96,6 +116,8 @@ def print_result(result: Result) -> None:
         out.print(f"`inspect` shows defects in {counted(defective, 'clip')}, of which {failed:,} failed.")
     if skipped := origin.get("skipped_files"):
         out.print(f"Skipped {counted(len(skipped), 'file')} that could not be used; see summary.json.")
+    whose = "The tracker's contract" if "task" in origin else "The contract"
+    out.print(f"{whose} is from {origin['contract_source']}, at {origin['contract']['control_fps']:g} Hz.")
     if not origin["repeatable"]:
         out.print("This run is not repeatable to the bit.")
     out.print(

@@ -1,6 +1,6 @@
 """A sweep of camera policies over a task's episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +15,7 @@ from protomotions_eval.results.result import Result
 from protomotions_eval.sim import choose_device
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.sweep.config import SweepKeys
+from protomotions_eval.sweep.folder import SweepFolder
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest
 from protomotions_eval.tasks.config import TaskConfig
 from protomotions_eval.tasks.loading import load_chunk_policy, load_task
@@ -37,8 +38,8 @@ class CameraPolicies(Subject):
     config: TaskSweepConfig
     max_episodes = MAX_JOBS // 10
 
-    def __init__(self, config: TaskSweepConfig, earlier: Mapping[str, str]) -> None:
-        self.checkpoints = find_checkpoints(config, earlier, names=["expert"])
+    def __init__(self, config: TaskSweepConfig, folder: SweepFolder) -> None:
+        self.checkpoints = find_checkpoints(config, folder.labels, names=["expert"])
         modes, seeds = config.modes or [config.mode], config.seeds or [config.seed]
         self.trials = [TaskTrial(mode=mode, seed=seed) for mode in modes for seed in seeds]
         files = {key: type(file)(locate(file)) for key in ("tracker", "decoder") if (file := getattr(config, key))}

@@ -12,6 +12,7 @@ from motion_lib.paths import user_path
 from motion_lib.wording import counted
 from protomotions_eval.config import read_yaml
 from protomotions_eval.motions import Motions, is_in_memory
+from protomotions_eval.results.checkpoints import Checkpoint, load_checkpoint
 from protomotions_eval.results.report import write_sweep_report
 from protomotions_eval.results.terminal import cap_note, console
 from protomotions_eval.sweep.config import MAX_RUNS
@@ -49,7 +50,7 @@ def run_sweep(
     clips: Any = motions if is_in_memory(motions) and not is_task else None
     given = {"checkpoints": checkpoints, "motions": motions if clips is None else None}
     settings |= {key: value for key, value in given.items() if value is not None}
-    make_subject: Callable[[Mapping[str, str]], Subject]
+    make_subject: Callable[[SweepFolder], Subject]
     if is_task:
         from protomotions_eval.sweep.cameras import CameraPolicies, TaskSweepConfig  # The renderer is slow to import.
 
@@ -57,7 +58,7 @@ def run_sweep(
     else:
         make_subject = partial(Trackers, SweepConfig.load(config, settings), clips)
     with locked(user_path(out)) as folder:
-        return _Sweep(make_subject(folder.labels), folder, console().print if progress else lambda line: None).run()
+        return _Sweep(make_subject(folder), folder, console().print if progress else lambda line: None).run()
 
 
 class _Sweep:
@@ -81,8 +82,8 @@ class _Sweep:
             self._identify(crew)
             self._settings["engine"] = crew.machine.engine
             self._read_inputs()
-            for run, done in self._folder.done.items():
-                self._folder.refuse_other(run, self._made_from(run, done.made_from["control_fps"]))
+            for run, made_from in self._folder.done.items():
+                self._folder.refuse_other(run, self._made_from(run, made_from["control_fps"]))
             self._save_plan()
             self._score(crew, kept)
         success = {label: self._success(label) for label in self._subject.checkpoints}
@@ -159,13 +160,16 @@ class _Sweep:
         return [Run(label, trial.mode.name, trial.seed) for trial in self._subject.trials]
 
     def _success(self, label: str) -> dict[str, Success]:
-        done = self._folder.done
-        runs = {mode: [Run(label, mode, seed) for seed in self._seeds] for mode in self._modes}
-        return {
-            mode: Success.over([done[run] for run in its_runs])
-            for mode, its_runs in runs.items()
-            if all(run in done for run in its_runs)
-        }
+        folder, whole = self._folder, []
+        for mode in self._modes:
+            runs = [Run(label, mode, seed) for seed in self._seeds]
+            whole += runs if all(run in folder.done for run in runs) else []
+        try:
+            pools = load_checkpoint(Checkpoint(label, [folder.folder_of(run) for run in whole]), None)
+        except InputError as error:  # A result was damaged after it was written.
+            self._fail(label, str(error))
+            return {}
+        return {mode: Success.of(pools[mode]) for mode in self._modes if mode in pools}
 
     def _fail(self, label: str, message: str) -> None:
         self._errors.setdefault(label, message)

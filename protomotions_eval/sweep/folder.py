@@ -30,21 +30,6 @@ class Run(NamedTuple):
     seed: int
 
 
-class Done(NamedTuple):
-    """What a sweep keeps in memory of a finished run."""
-
-    made_from: dict[str, Any]
-    success_rate: float
-    library: str
-    num_clips: int
-    num_episodes: int
-
-    @classmethod
-    def of(cls, summary: dict[str, Any]) -> "Done":
-        origin, counts = summary["provenance"], (summary["num_clips"], summary["num_evaluated"])
-        return cls(origin["sweep"]["made_from"], summary["success_rate"], origin["library_sha256"], *counts)
-
-
 class _Plan(BaseModel):
     labels: dict[str, str]
 
@@ -54,7 +39,7 @@ class SweepFolder:
 
     Attributes:
         labels: The place of every checkpoint that has results here, by label.
-        done: Every run that is here, whichever sweep made it.
+        done: Every run that is here, whichever sweep made it, with what it was made from.
     """
 
     def __init__(self, path: Path) -> None:
@@ -65,16 +50,22 @@ class SweepFolder:
         scored = {run.label for run in self.done}
         self.labels: dict[str, str] = {label: place for label, place in labels.items() if label in scored}
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of its finished runs, which all agree. Empty if there are none."""
+        return next(iter(self.done.values()), {})
+
     def folder_of(self, run: Run) -> Path:
         return self.path / run.label / run.mode / f"seed_{run.seed}"
 
     def refuse_other(self, run: Run, expected: Mapping[str, Any]) -> None:
         """Raises unless the finished run was made from these things."""
-        made_from = self.done[run].made_from
+        made_from = self.done[run]
         for key, value in expected.items():
             if made_from.get(key) == value:
                 continue
-            change = f"{key} {made_from.get(key)} and not {value}"
+            then, now = ("unset" if it is None else it for it in (made_from.get(key), value))
+            change = f"{key} {then} and not {now}"
             if key in _HASHED or isinstance(value, dict | list):
                 change = f"other {key}" if key.endswith(("s", "criteria")) else f"another {key}"
             fix = "go back to that, or choose another --out"
@@ -105,10 +96,10 @@ class SweepFolder:
             if seed[5:].isdecimal() and seed == f"seed_{int(seed[5:])}" and summary.with_name("episodes.csv").exists():
                 yield Run(label, mode, int(seed[5:]))
 
-    def _read(self, run: Run) -> Done:
+    def _read(self, run: Run) -> dict[str, Any]:
         summary = load_summary(self.folder_of(run))
         try:
-            return Done.of(summary)
+            return {"start_nudge": 0.0} | summary["provenance"]["sweep"]["made_from"]  # Release 0.2.0 had no nudge.
         except (KeyError, TypeError):
             raise InputError(f"{self.folder_of(run)}: no sweep wrote it; move it, or choose another --out") from None
 

@@ -1,17 +1,15 @@
 """What a sweep found, for the caller, the terminal and the webhook."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple, Self
 
 from rich import box
 from rich.table import Column, Table
 
 from motion_lib.wording import counted
-from protomotions_eval.results.statistics import wilson_interval
-from protomotions_eval.sweep.folder import Done
+from protomotions_eval.results.checkpoints import Pooled
+from protomotions_eval.results.terminal import interval_text
 
 
 class Success(NamedTuple):
@@ -22,14 +20,12 @@ class Success(NamedTuple):
     episodes: int
 
     @classmethod
-    def over(cls, runs: Sequence[Done]) -> Self:
-        """Seeds and repeats play the same clips again, so the clip is the unit. A task has other episodes each seed."""
-        rate = fmean(run.success_rate for run in runs)
-        clips = sum({run.library: run.num_clips for run in runs}.values())
-        return cls(rate, wilson_interval(rate, clips), sum(run.num_episodes for run in runs))
+    def of(cls, pooled: Pooled) -> Self:
+        success = pooled.success()
+        return cls(success.mean, success.interval, len(pooled.column("repeat")))
 
     def __str__(self) -> str:
-        return "{:.1%} ({:.1%} to {:.1%})".format(self.rate, *self.interval_95)
+        return f"{self.rate:.1%} ({interval_text(self.interval_95)})"
 
 
 @dataclass(frozen=True)

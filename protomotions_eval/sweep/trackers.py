@@ -1,6 +1,6 @@
 """A sweep of motion trackers over a library of clips."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -24,6 +24,7 @@ from protomotions_eval.results.result import Result
 from protomotions_eval.scoring import ScoreConfig, Scorer
 from protomotions_eval.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.sweep.config import SweepKeys
+from protomotions_eval.sweep.folder import SweepFolder
 from protomotions_eval.sweep.subject import Identity, Inputs, Subject, contract_digest, digest_of
 
 
@@ -59,12 +60,13 @@ class _Packed(NamedTuple):
 class Trackers(Subject):
     config: SweepConfig
 
-    def __init__(self, config: SweepConfig, clips: MotionLib | list[Clip] | None, earlier: Mapping[str, str]) -> None:
+    def __init__(self, config: SweepConfig, clips: MotionLib | list[Clip] | None, folder: SweepFolder) -> None:
         """`clips` stand in for the config's `motions`."""
+        config = config.resuming(folder.settings)
         if clips is None and config.motions is None:
             raise InputError("there are no clips to score; pass motions (--motions)")
         self._clips, self._robot = clips, config.load_robot()
-        self.checkpoints = find_checkpoints(config, earlier)
+        self.checkpoints = find_checkpoints(config, folder.labels)
         self._contracts = _contracts(config, list(self.checkpoints))
         modes, seeds = config.modes or [config.mode], config.seeds or [config.seed]
         self.trials = [Trial(mode=mode, seed=seed) for mode in modes for seed in seeds]
@@ -91,7 +93,7 @@ class Trackers(Subject):
             library = as_library(self._clips, control_fps, self._robot)
         digest = _digest_with_names(library)
         content = _Packed(library.file, digest) if library.file and self.has_local_workers else library
-        return Inputs(content, digest, len(library) * config.repeats)
+        return Inputs(content, digest, len(library) * config.repeats_for(len(library)))
 
     def open(self, label: str) -> tuple[Policy, Identity]:
         policy = load_policy(self.checkpoints[label], self._contracts[label])

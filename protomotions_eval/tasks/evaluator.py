@@ -32,7 +32,7 @@ class TaskEvaluator(MimicEvaluator):
         settings = {key: getattr(config, key) for key in ("mode", "seed", "max_steps", "extra_metrics", "shrink")}
         rule = {"name": env.task.name, "limits": {FALL: 0.5}}
         judging = _Judging.load(
-            overrides=settings | {"criteria": [rule], "repeats": config.episodes, "reweighting": None}
+            overrides=settings | {"criteria": [rule], "repeats": config.episodes, "start_nudge": 0, "reweighting": None}
         )
         super().__init__(FrozenAgent(tracker, env), None, judging, pilot.staging.trials)
 
