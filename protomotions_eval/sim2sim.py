@@ -17,7 +17,8 @@ from motion_lib.wording import counted
 from protomotions_eval.motions import Motions
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.files import as_csv, prepare_folder
-from protomotions_eval.results.publishing import publish_together
+from protomotions_eval.results.ownership import check_replaceable, refuse_inputs
+from protomotions_eval.results.publishing import check_folder, publish_together
 from protomotions_eval.results.result import Episodes, Result
 from protomotions_eval.results.terminal import cap_note, console, progress_bar
 from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
@@ -103,7 +104,12 @@ def sim_to_sim(
         choose_device(on_sim)
         if on_sim.sim == "isaaclab" and on_sim.isaac_scene is None:
             isaaclab.check_installed(on_sim.isaac_physics)
-    out = None if out is None else prepare_folder(out)
+    if out is not None:
+        out = prepare_folder(out)
+        check_replaceable(out, (SUMMARY, TABLE, LIST))
+        refuse_inputs(out, [LIST], dict(options))
+        for sim in sims:
+            check_folder(out / sim, dict(options))
 
     results = {}
     for sim, on_sim in zip(sims, configs, strict=True):

@@ -68,19 +68,24 @@ def test_the_index_keeps_every_writers_items_and_each_file_once(tmp_path):
     assert index["items"][0] == {"file": "0.png", "caption": "<b>", "clip": None, "repeat": None, "success": None}
 
 
-def test_clearing_removes_what_the_index_lists_and_nothing_else(tmp_path):
+def test_clearing_removes_the_listed_files_that_we_named_and_nothing_else(tmp_path):
     clear_media(tmp_path)
     assert not list(tmp_path.iterdir())
-    add_media(tmp_path, [MediaItem(file="ours.mp4", caption="")])
-    for name in ("media/ours.mp4", "media/theirs.mp4", "outside.mp4"):
-        (tmp_path / name).touch()
+    ours, unlisted = (media_path(tmp_path, label, ".mp4") for label in ("ours", "unlisted"))
+    add_media(tmp_path, [MediaItem(file=name, caption="") for name in (ours.name, "theirs.mp4")])
+    for file in (ours, unlisted, tmp_path / "media/theirs.mp4", tmp_path / ours.name):
+        file.touch()
     clear_media(tmp_path)
     assert read_media(tmp_path) == []
 
-    edited = {"format_version": 1, "items": [{"file": "../outside.mp4", "caption": ""}]}
+    edited = {"format_version": 1, "items": [{"file": f"../{ours.name}", "caption": ""}]}
     (tmp_path / "media/index.json").write_text(json.dumps(edited))
     with pytest.raises(pe.InputError, match=r"index\.json.*remove it"):
         read_media(tmp_path)
     clear_media(tmp_path)
     assert read_media(tmp_path) == []
-    assert {file.name for file in tmp_path.rglob("*.mp4")} == {"theirs.mp4", "outside.mp4"}
+    assert set(tmp_path.rglob("*.mp4")) == {unlisted, tmp_path / "media/theirs.mp4", tmp_path / ours.name}
+
+    (tmp_path / "media/index.json").write_text('["theirs.mp4"]')
+    clear_media(tmp_path)
+    assert (tmp_path / "media/index.json").read_text() == '["theirs.mp4"]'

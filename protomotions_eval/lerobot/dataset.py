@@ -1,6 +1,5 @@
 """Writing a LeRobotDataset, with LeRobot's own writer."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +10,9 @@ import numpy as np
 from motion_lib.errors import InputError
 from motion_lib.paths import user_path
 from protomotions_eval.lerobot.extra import ACTION, importing_lerobot
-from protomotions_eval.results.files import STAGING_PREFIX, prepare_folder, save_result
+from protomotions_eval.results.files import prepare_folder, save_result
 from protomotions_eval.results.result import Result
+from protomotions_eval.results.staging import staging_folder
 
 G1 = "unitree_g1"
 """The robot's type, as LeRobot calls it."""
@@ -99,9 +99,8 @@ def drafting(out: str | Path) -> Iterator[Draft]:
         raise InputError(f"{out}: the dataset would have to take this folder's place; choose a new folder inside it")
     with importing_lerobot():
         import lerobot.datasets  # noqa: F401
-    prepare_folder(out.parent)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=STAGING_PREFIX) as scratch:
-        yield Draft(Path(scratch), out)
+    with staging_folder(prepare_folder(out.parent)) as scratch:
+        yield Draft(scratch, out)
 
 
 def _add(dataset: Any, take: Take) -> None:

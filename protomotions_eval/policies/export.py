@@ -18,6 +18,7 @@ from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.foreign_yaml import known_layout
 from protomotions_eval.policies.onnx_module import OnnxModule
 from protomotions_eval.results.files import write_atomically
+from protomotions_eval.results.ownership import refuse_foreign
 
 METADATA_KEY = "protomotions-eval/policy"
 _INPUTS, _OUTPUTS = ("obs", "context"), ("actions", "next_context")
@@ -37,6 +38,7 @@ def export_policy(checkpoint: str | Path, out: str | Path) -> None:
         raise InputError(f"{checkpoint}: expected a {SUFFIX} file that `train` wrote")
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"{out}: expected the name of a file that ends in .onnx")
+    refuse_foreign(out, lambda path: METADATA_KEY.encode() in path.read_bytes())
     with blamed_on(checkpoint):
         saved = Checkpoint.read(checkpoint)
         policy = saved.policy()

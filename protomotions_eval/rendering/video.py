@@ -1,6 +1,7 @@
 """Frames to files that browsers show. An image is uint8 [height, width, 3], RGB, with row 0 at the top."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -9,8 +10,12 @@ import numpy as np
 from PIL import Image
 
 from protomotions_eval.results.files import staged
+from protomotions_eval.results.ownership import refuse_foreign
 
 _SMPTE170M = 6  # FFmpeg's number for the matrix with which it converts RGB. Without the tag, players guess by size.
+_COMMENT = "Written by protomotions-eval"
+# Release 0.2.0 wrote no comment. Its replays have one of these sizes, and x264 notes these options in the first frame.
+_UNMARKED_SIZES, _UNMARKED_OPTIONS = ((640, 360), (1280, 720)), (b" subme=2 ", b" rc_lookahead=10 ", b" crf=21.0 ")
 
 
 def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> None:
@@ -25,6 +30,7 @@ def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> N
         # With its index at the front, a file plays before all of it has arrived.
         av.open(str(staging.absolute() / path.name), "w", format="mp4", options={"movflags": "faststart"}) as file,
     ):
+        file.metadata["comment"] = _COMMENT
         stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "21", "preset": "veryfast"})
         stream.height, stream.width, stream.pix_fmt = *first.shape[:2], "yuv420p"
         stream.codec_context.colorspace = _SMPTE170M
@@ -33,11 +39,29 @@ def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> N
         file.mux(stream.encode())
 
 
+def check_video_replaceable(path: Path) -> None:
+    """Refuses a file that `write_video` did not write. Call it first wherever the user chooses the name."""
+    refuse_foreign(path, _is_our_video)
+
+
 def write_image(path: str | Path, image: np.ndarray) -> None:
     """A PNG."""
     path = Path(path)
     with staged(path.parent, [path.name]) as staging:
         Image.fromarray(image).save(staging / path.name, format="png")
+
+
+def _is_our_video(path: Path) -> bool:
+    import av
+
+    # The format is fixed, so that a playlist with this suffix cannot make FFmpeg open other files.
+    with suppress(av.FFmpegError, UnicodeError), av.open(str(path.absolute()), format="mp4") as file:
+        if "comment" in file.metadata or len(file.streams) != 1 or not file.streams.video:
+            return file.metadata.get("comment") == _COMMENT
+        codec, first = file.streams.video[0].codec_context, bytes(next(file.demux()))
+        has_our_format = (codec.width, codec.height) in _UNMARKED_SIZES and codec.colorspace == _SMPTE170M
+        return has_our_format and all(option in first for option in _UNMARKED_OPTIONS)
+    return False
 
 
 def _with_even_sides(image: np.ndarray) -> np.ndarray:

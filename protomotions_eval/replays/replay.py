@@ -12,14 +12,18 @@ from motion_lib.errors import InputError
 from motion_lib.paths import user_path
 from protomotions_eval.motions import Motions
 from protomotions_eval.policies.policy import Policy
+from protomotions_eval.rendering.video import check_video_replaceable
 from protomotions_eval.replays import inputs
 from protomotions_eval.replays.filming import SECONDS, Filmer
 from protomotions_eval.replays.rows import Row
 from protomotions_eval.replays.takes import Take, play_again
 from protomotions_eval.replays.videos import video_path, write_take
-from protomotions_eval.results.files import prepare_folder
-from protomotions_eval.results.media import add_media, read_media
+from protomotions_eval.results.files import prepare_folder, result_lock
+from protomotions_eval.results.media import add_media, check_media, read_media
+from protomotions_eval.results.ownership import check_replaceable
 from protomotions_eval.results.report import write_report
+from protomotions_eval.results.report.page import PAGE
+from protomotions_eval.results.staging import staging_folder
 from protomotions_eval.results.stored import StoredResult, load_result, load_summary
 
 
@@ -83,7 +87,11 @@ def replay(
     row = _find_row(result, clip, repeat)
     prepare_folder(folder if out is None else out.parent)
     if out is None:
+        check_replaceable(folder, [PAGE])
+        check_media(folder)
         read_media(folder)  # A damaged index is better found before the work than after it.
+    else:
+        check_video_replaceable(out)
 
     config = inputs.stored_config(origin, settings)
     robot, policy = inputs.stored_robot(origin, config), inputs.stored_policy(origin, policy)
@@ -97,12 +105,18 @@ def replay(
         )
 
     video = out or video_path(folder, row, take)
-    item = write_take(filmer, row, take, video, seconds)
     if out is None:
-        if load_summary(folder) != result.summary:
-            raise InputError(f"{folder}: another result has replaced this one, so {video.name} is not on its page")
-        add_media(folder, [item])
-        write_report(folder, result)
+        # The video waits aside, because a result that has replaced this one may have its own under the same name.
+        with staging_folder(prepare_folder(video.parent)) as staging:
+            item = write_take(filmer, row, take, staging / video.name, seconds)
+            with result_lock(folder):
+                if load_summary(folder) != result.summary:
+                    raise InputError(f"{folder}: another result has replaced this one; replay the episode again")
+                (staging / video.name).replace(video)
+                add_media(folder, [item])
+                write_report(folder, result)
+    else:
+        item = write_take(filmer, row, take, video, seconds)
     qpos = take.qpos[1 : take.row.last_step + 1]
     return Replay(video, item.caption, row.clip, row.repeat, take.row.last_step, take.row.failure, qpos, difference)
 

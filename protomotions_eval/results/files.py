@@ -4,23 +4,26 @@ import csv
 import io
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from motion_lib.lists import list_line
 from motion_lib.packed import save_packed
 from motion_lib.paths import user_path
+from protomotions_eval.results.ownership import check_replaceable, has_fixed_name, refuse_inputs
 from protomotions_eval.results.result import Result
+from protomotions_eval.results.staging import remove_unfinished as remove_unfinished
+from protomotions_eval.results.staging import staging_folder
 from protomotions_eval.runtime.interrupts import ctrl_c_held
 
-STAGING_PREFIX = ".writing-"
+RESULT_FILES = ("episodes.csv", "failed_clips.txt", "summary.json")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -36,17 +39,16 @@ def prepare_folder(folder: str | Path) -> Path:
 
 
 def save_result(result: Result, folder: str | Path) -> None:
-    """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`."""
-    write_atomically(user_path(folder), result_files(result))
+    """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`, in place of an earlier result's but no others."""
+    folder, motions = user_path(folder), result.provenance.get("motions") or {}
+    refuse_inputs(folder, RESULT_FILES, {"motions": motions.get("paths"), **motions.get("settings", {})})
+    write_atomically(folder, result_files(result))
 
 
 def result_files(result: Result) -> dict[str, str]:
     failed = "".join(f"{list_line(clip)}\n" for clip in result.failed_clips)
-    return {
-        "episodes.csv": as_csv(result.episodes.columns()),
-        "failed_clips.txt": failed,
-        "summary.json": json.dumps(result.summary(), indent=2, allow_nan=False) + "\n",
-    }
+    summary = json.dumps(result.summary(), indent=2, allow_nan=False) + "\n"
+    return dict(zip(RESULT_FILES, (as_csv(result.episodes.columns()), failed, summary), strict=True))
 
 
 def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
@@ -72,21 +74,26 @@ def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
     """Yields a place to write these files of `folder`.
 
     No file is replaced until all are on disk, so a full disk or a kill while writing leaves the earlier ones.
+    A user's file under one of our fixed names, such as `summary.json`, is refused.
     """
-    with tempfile.TemporaryDirectory(dir=prepare_folder(folder), prefix=STAGING_PREFIX) as staging:
-        yield Path(staging)
+    check_replaceable(folder, names)
+    belong_together = sum(has_fixed_name(folder / name) for name in names) > 1
+    with staging_folder(prepare_folder(folder)) as staging:
+        yield staging
         for name in names:
-            with Path(staging, name).open("r+b") as file:
+            with (staging / name).open("r+b") as file:
                 os.fsync(file.fileno())
-        with ctrl_c_held():
+        with result_lock(folder) if belong_together else nullcontext(), ctrl_c_held():
             for name in names:
-                Path(staging, name).replace(folder / name)
+                (staging / name).replace(folder / name)
 
 
-def remove_unfinished(folder: Path, *below: str) -> None:
-    """Removes what killed writers left in the folder, and in those that the patterns match. No other may be at work."""
-    for staging in [it for pattern in (".", *below) for it in folder.glob(f"{pattern}/{STAGING_PREFIX}*")]:
-        shutil.rmtree(staging)
+def result_lock(folder: Path) -> FileLock:
+    """Held while a folder's result is replaced or added to, so that two processes leave no mix of their files.
+
+    A second process waits for it. The thread that holds it may take it again.
+    """
+    return FileLock(prepare_folder(folder).resolve() / ".result.lock", is_singleton=True)
 
 
 def as_csv(columns: dict[str, np.ndarray]) -> str:

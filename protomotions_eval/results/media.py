@@ -11,14 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
 from pydantic import Field, ValidationError
 
 from motion_lib.errors import InputError
 from protomotions_eval.config import Config, explain
 from protomotions_eval.results import files
+from protomotions_eval.results.ownership import check_replaceable, is_ours
+from protomotions_eval.results.staging import remove_abandoned
 
 FOLDER, _INDEX = "media", "index.json"
+_OWN_NAME = re.compile(r"[\w-]+-[0-9a-f]{8}\.(mp4|png)")  # As `media_path` makes them.
 
 
 class MediaItem(Config):
@@ -56,19 +58,28 @@ def read_media(folder: str | Path) -> list[MediaItem]:
 
 def add_media(folder: str | Path, items: Iterable[MediaItem]) -> None:
     """Appends to the index. An item whose file is listed already takes the earlier one's place."""
-    media = Path(folder, FOLDER)
-    files.prepare_folder(media)
-    with FileLock(media / ".lock"):  # Several replays of one result may end at once.
+    with files.result_lock(Path(folder)):  # Several replays of one result may end at once.
         by_file = {item.file: item for item in (*read_media(folder), *items)}
         text = json.dumps(_Index(items=list(by_file.values())).model_dump(), indent=2) + "\n"
-        files.write_atomically(media, {_INDEX: text})
+        files.write_atomically(Path(folder, FOLDER), {_INDEX: text})
+
+
+def check_media(folder: Path) -> None:
+    """Refuses a folder in which a file of the user's is in the way of the media or their index."""
+    if (folder / FOLDER).is_file():
+        raise InputError(f"{folder / FOLDER}: a result needs this name for a folder; move it, or choose another --out")
+    check_replaceable(folder / FOLDER, [_INDEX])
 
 
 def clear_media(folder: str | Path) -> None:
-    """Call this before a new result replaces the folder's. Files that the index does not list are the user's own."""
-    items = []
-    with suppress(InputError):
-        items = read_media(folder)
-    if Path(folder, FOLDER).is_dir():
-        for name in (_INDEX, *(item.file for item in items)):
-            Path(folder, FOLDER, name).unlink(missing_ok=True)
+    """Call this before a new result replaces the folder's. It removes our index, and those of its files that we named.
+
+    Any other file is the user's own, even if they have added it to the index.
+    """
+    media, items = Path(folder, FOLDER), []
+    remove_abandoned(media)
+    if is_ours(media / _INDEX):
+        with suppress(InputError):
+            items = read_media(folder)
+        for name in (_INDEX, *filter(_OWN_NAME.fullmatch, (item.file for item in items))):
+            (media / name).unlink(missing_ok=True)

@@ -3,25 +3,41 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from motion_lib.errors import InputError
 from motion_lib.paths import user_path
 from protomotions_eval.results.checkpoints import SWEEP_FILE
-from protomotions_eval.results.files import prepare_folder, result_files, write_together
-from protomotions_eval.results.media import clear_media
+from protomotions_eval.results.files import RESULT_FILES, prepare_folder, result_files, result_lock, write_together
+from protomotions_eval.results.media import check_media, clear_media
+from protomotions_eval.results.ownership import check_replaceable, is_ours, refuse_inputs
 from protomotions_eval.results.report import write_report
 from protomotions_eval.results.report.comparison import COMPARISON_FILE
 from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
+from protomotions_eval.results.staging import staging_folder
 from protomotions_eval.runtime.aftermath import what_is_left
 from protomotions_eval.runtime.interrupts import ctrl_c_held
 
 
-def claim_folder(folder: str | Path) -> Path:
-    """Call it before the run. Another result there will be replaced, but no page that shows several."""
-    if any((user_path(folder) / name).exists() for name in (SWEEP_FILE, COMPARISON_FILE)):
+def claim_folder(folder: str | Path, settings: Mapping[str, Any] | None = None) -> Path:
+    """Finds out before the run whether its result can go into the folder. The arguments are those of `check_folder`."""
+    check_folder(user_path(folder), settings)
+    with staging_folder(folder := prepare_folder(folder)):  # This also shows that the file system has locks.
+        return folder
+
+
+def check_folder(folder: Path, settings: Mapping[str, Any] | None = None) -> None:
+    """An earlier result may be replaced, but no page that shows several, no file of the user's and no input.
+
+    Args:
+        settings: The run's, which say what lists of clips it reads.
+    """
+    if any(is_ours(folder / name) for name in (SWEEP_FILE, COMPARISON_FILE)):
         raise InputError(f"{folder}: it holds a sweep or a comparison, whose report would be replaced; choose another")
-    return prepare_folder(folder)
+    check_replaceable(folder, (*RESULT_FILES, PAGE))
+    check_media(folder)
+    refuse_inputs(folder, RESULT_FILES, settings or {})
 
 
 def publish(result: Result, folder: Path, add_media: Callable[[], object] | None = None) -> None:
@@ -32,6 +48,8 @@ def publish_together(
     out: Path, results: Mapping[Path, Result], about: Mapping[str, str], add_media: Callable[[], object] | None = None
 ) -> None:
     """Whatever interrupts it, no page, video or file is left beside a result that it does not show.
+
+    Another process that writes to these folders waits until the videos and pages are written too.
 
     Args:
         results: By folder. That is `out` itself for a single one, and a folder in it for each of several.
@@ -44,6 +62,10 @@ def publish_together(
         return f"The new result is in {out}{f', without {missing}' if missing else ''}."
 
     with ExitStack() as afterwards:
+        for folder in (out, *results):
+            afterwards.enter_context(result_lock(folder))
+        for folder in results:  # Again, since the run may have taken hours.
+            check_folder(folder)
         with ctrl_c_held():
             write_together({out: about} | {folder: result_files(result) for folder, result in results.items()})
             what_is_left.set(describe)
