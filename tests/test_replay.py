@@ -92,9 +92,10 @@ def test_episodes_played_again_in_one_batch_have_their_rows(sim, settings):
 
 
 def test_an_episode_that_overflowed_has_the_poses_of_a_roomy_run():
-    policy, library, config = mlp_policy(), pe.MotionLib([swaying(1, 12)], 50.0), pe.ScoreConfig(sim="warp")
+    policy, library = mlp_policy(), pe.MotionLib([swaying(1, 12)], 50.0)
+    config = pe.ScoreConfig(sim="warp", repeats=1)
     rows = rows_of(pe.Scorer(library, config).score(policy))
-    cramped = pe.ScoreConfig(sim="warp", room={"constraints": 32})
+    cramped = pe.ScoreConfig(sim="warp", repeats=1, room={"constraints": 32})
     assert pe.Scorer(library, cramped).score(policy).effort.episodes_redone
     (roomy,), (redone,) = (play_again(policy, library, pe.g1(), it, rows) for it in (config, cramped))
     assert redone.row == rows[0] and len(redone.qpos) == 13 and np.array_equal(redone.qpos, roomy.qpos)
@@ -192,7 +193,8 @@ def test_what_had_no_file_is_asked_for_and_checked(tmp_path):
         {"gap": lambda it: it.ref_qpos[:, 2] - it.qpos[:, 2]},
     )
     rule = {"name": "own", "limits": {"gap": 0.1}}
-    (row,) = rows_of(pe.score(policy, clips, out=tmp_path, sim="mujoco", custom_metrics=metrics, criteria=[rule]))
+    settings = {"sim": "mujoco", "repeats": 1, "custom_metrics": metrics, "criteria": [rule]}
+    (row,) = rows_of(pe.score(policy, clips, out=tmp_path, **settings))
     given = {}
     for key, value in {"custom_metrics": metrics, "policy": policy, "motions": clips}.items():
         with pytest.raises(pe.InputError, match=key):
@@ -206,7 +208,7 @@ def test_what_had_no_file_is_asked_for_and_checked(tmp_path):
 def test_another_robot_is_replayed_as_itself(tmp_path):
     policy = pe.Policy(nn.Identity(), pe.Contract(observations=["ref_joint_pos"]))
     clips = [pe.Clip("still", np.tile(small_spec().compile().qpos0, (9, 1)), 50.0)]
-    pe.score(policy, clips, out=tmp_path, sim="mujoco", robot=write_robot(tmp_path))
+    pe.score(policy, clips, out=tmp_path, sim="mujoco", repeats=1, robot=write_robot(tmp_path))
     assert replay(tmp_path, "still", policy=policy, motions=clips, **BRIEF).qpos.shape == (8, 30)
     write_robot(tmp_path, damping=3)
     with pytest.raises(pe.InputError, match="another damping"):

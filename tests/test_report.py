@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import protomotions_eval as pe
 from motion_lib.defects import Defect
@@ -26,6 +27,7 @@ from tests.test_policies import export
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = ["</script><script>document.title='run'</script>", "<img src=x onerror=alert(1)>", "<!--<script>", "=1+1"]
+NUDGED = {"evaluator": {"start_nudge": 1e-4}}
 LONG = "g1_tracking_flat-2026-01-02_10-11-12_wide_randomisation_{}_history-model_2000"
 
 
@@ -76,6 +78,11 @@ def sort_by(page, title):
     page.locator("#table th").get_by_text(title, exact=True).click()
 
 
+def exact_interval(successes, episodes):
+    low, high = stats.binomtest(successes, episodes).proportion_ci()
+    return f"{100 * low:.1f} to {high:.1%}"
+
+
 def add_picture(folder, caption):
     write_image(file := media_path(folder, "seen", ".png"), np.full((32, 48, 3), 40, np.uint8))
     add_media(folder, [MediaItem(file=file.name, caption=caption)])
@@ -87,11 +94,13 @@ def add_video(folder, clip, repeat=0):
 
 
 def test_the_page_shows_what_was_scored(tmp_path, visit):
-    result = pe.score(mlp_policy(), mixed_clips(), out=tmp_path, sim="mujoco", criteria="protomotions-g1,phc")
+    result = pe.score(
+        mlp_policy(), mixed_clips(), out=tmp_path, sim="mujoco", criteria="protomotions-g1,phc", repeats=1
+    )
     summary, columns = result.summary(), result.episodes.columns()
     page = visit(write_report(tmp_path, result))
     assert page.inner_text(".headline") == "60.0%"
-    assert "31.3 to 83.2%" in page.inner_text("#headline")
+    assert f"95% interval {exact_interval(6, 10)}" in page.inner_text("#headline")
     for row, (name, rule) in zip(page.locator("#rules tbody tr").all(), summary["rules"].items(), strict=True):
         assert row.inner_text().split()[:2] == [name, f"{rule['success_rate']:.1%}"]
     assert page.inner_text(".bodies table").split() == ["torso_link", "4"]
@@ -543,3 +552,74 @@ def test_the_worst_factor_is_named_and_put_first(tmp_path, visit):
     named = [line.split()[0:6:5] for line in page.locator(".worst li").all_inner_texts()]
     assert named == [["one", "mass:"], ["both", "light:"]]
     assert "No factor has" in visit(write_report(saved(both, np.ones(4000), conditions=drawn))).inner_text(".worst")
+
+
+def test_one_clip_gets_its_episodes_interval_both_rules_and_two_repeats_on_video(tmp_path, visit, monkeypatch):
+    monkeypatch.setattr("protomotions_eval.replays.filming.Filmer.steps_shown", lambda *_: np.arange(1, 3))
+    pe.score(mlp_policy(), [swaying(0, 20, rise=3.5)], out=tmp_path, sim="mujoco", videos=2)
+    page = visit(tmp_path / "report.html")
+    assert f"on this clip {exact_interval(0, 32)}" in page.inner_text("#headline")
+    assert page.locator("#rules td.name").all_inner_texts() == ["tracking", "protomotions-g1"]
+    assert "other clips" not in page.inner_text("main") and "fragile" not in page.inner_text("main").lower()
+    assert column(page, "Video")[:3] == ["play", "play", "replay"]
+    for repeat, caption in zip(column(page, "Repeat")[:2], page.locator("figcaption").all_inner_texts(), strict=True):
+        assert f"sway00, repeat {repeat}. Failed" in caption
+
+
+def test_a_result_leads_with_these_clips_and_shows_and_filters_the_fragile_ones(tmp_path, visit):
+    passes = np.array([4, 0, 3, 4, 1, 4, 4, 0, 4, 4, 2, 4])
+    result = made_up(np.arange(4) < passes[:, None], **NUDGED)
+    page, summary = visit(write_report(tmp_path, result)), result.summary()
+    these, others = (
+        "{:.1f} to {:.1f}%".format(*100 * np.array(summary[f"{it}_interval_95"])) for it in ("success", "other_clips")
+    )
+    assert f"on these clips {these}\n\nOn other clips like these {others}" in page.inner_text("#headline")
+    assert these != others and page.locator("#rules tbody tr").first.locator(".muted").all_inner_texts() == [
+        these,
+        others,
+    ]
+    listed = [" ".join(row.split()) for row in page.locator("#fragile tbody tr").all_inner_texts()]
+    assert listed == ["clip000004 1 of 4", "clip000010 2 of 4", "clip000002 3 of 4"]
+    for option, clips in {"Fragile clips": [2, 4, 10], "Clips that always fail": [1, 7]}.items():
+        page.get_by_label("All clips").select_option(option)
+        assert sorted(column(page, "Clip")) == [f"clip{clip:06}" for clip in clips for _ in range(4)]
+    page.get_by_label("All clips").select_option("Clips that always succeed")
+    assert page.inner_text("#shown") == "1 to 25 of 28"
+
+    page = visit(write_report(saved(tmp_path / "one", [np.arange(32) < 12], **NUDGED)))
+    assert "This clip is fragile. It succeeds in 12 of its 32 repeats" in page.inner_text("#fragile")
+    # Without a nudge, the repeats are copies of one episode, and claim no more than it does.
+    page = visit(write_report(saved(tmp_path / "copies", np.ones((1, 32)))))
+    assert f"95% interval {exact_interval(1, 1)}" in page.inner_text("#headline")
+
+
+def test_an_earlier_releases_repeats_get_the_interval_of_a_comparison(tmp_path, visit):
+    run = shutil.copytree(RELEASED.parents[1] / "0.2.0/execution", tmp_path / "run")
+    (entry,) = compare(run).summary["modes"]["execution"]["ranking"]
+    assert entry["success_interval_95"] != pytest.approx(pe.load_result(run).summary["success_interval_95"], abs=0.01)
+    expected = "on these clips {:.1f} to {:.1f}%".format(*100 * np.array(entry["success_interval_95"]))
+    assert expected in visit(write_report(run)).inner_text("#headline")
+
+
+def test_a_comparison_leads_with_the_verdict_on_these_clips(tmp_path, visit):
+    def compared(name, *successes):
+        runs = [saved(tmp_path / name / label, it, **NUDGED) for label, it in zip("ab", successes, strict=True)]
+        compare(runs, out=tmp_path / name, margin=0)
+        return visit(tmp_path / name / "report.html")
+
+    page = compared("one", np.ones((1, 200)), np.zeros((1, 200)))
+    assert "a is clearly best on this clip" in page.inner_text("#overview")
+    assert exact_interval(200, 200) in page.inner_text("#overview")
+    assert page.locator("#ranking .pill").all_inner_texts() == ["best", "worse"]
+    assert "The gate failed" in page.inner_text("#gate") and "other clips" not in page.inner_text("main")
+
+    # Losing two clips in all repeats is certain on these clips, and says little about others.
+    passes = np.array([[32] * 11 + [16], [0, 8] + [32] * 9 + [16]])
+    page = compared("many", *np.arange(32) < passes[..., None])
+    assert page.locator("#ranking .pill").all_inner_texts() == ["best", "worse", "unclear"]
+    assert " ".join(page.inner_text("#ranking thead").split()).count("On these clips On other clips like these") == 1
+    further = [it.split()[:3] for it in page.locator("#overview .further").all_inner_texts()]
+    assert further == [["1", "fragile", "clip"], ["2", "fragile", "clips"]]
+    assert page.inner_text("#overview").count("On other clips like these") == 2
+    page.get_by_label("Fragile or not").select_option("Fragile for b")
+    assert column(page, "Clip") == ["clip000001", "clip000011"]

@@ -76,7 +76,7 @@ class Filmer:
     def title(self, row: Row) -> str:
         config = self._config
         mode = [config.mode.name] * config.mode.varies
-        return ", ".join([row.clip, *mode, *[f"repeat {row.repeat}"] * (config.repeats > 1)])
+        return ", ".join([row.clip, *mode, *[f"repeat {row.repeat}"] * (config.repeats != 1)])
 
     def verdict(self, row: Row) -> str:
         if not row.failure:

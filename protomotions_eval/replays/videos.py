@@ -41,15 +41,17 @@ def add_videos(
     """Films up to `count` failures and `count` successes, and lists them in the media of the result's folder.
 
     Args:
-        config: The one that gave the result. The mode and the seed are read from the result itself.
+        config: The one that gave the result. The mode, the seed and the repeats are read from the result itself.
         meshes: A folder of Unitree's STL files for the G1's links.
     """
     if not 0 <= count <= MAX_VIDEOS:
         raise InputError(f"videos is {count}; give a number from 0 to {MAX_VIDEOS:,}")
     if not count:
         return []
-    trial = Trial.model_validate({key: result.provenance["evaluator"][key] for key in Trial.model_fields})
-    config, robot, columns = config.model_copy(update=dict(trial)), config.load_robot(), result.episodes.columns()
+    played = result.provenance["evaluator"]
+    trial = Trial.model_validate({key: played[key] for key in Trial.model_fields})
+    config = config.model_copy(update=dict(trial) | {"repeats": played["repeats"]})
+    robot, columns = config.load_robot(), result.episodes.columns()
     rows, items = [Row.at(columns, index) for index in choose(columns, count)], []
     with counting_bar(f"Success {result.success_rate:.1%}. Filming", 0, len(rows), progress) as advance:
         filmer = Filmer(robot, config, motion_lib.fps, meshes)

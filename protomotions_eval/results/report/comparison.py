@@ -117,20 +117,25 @@ def _pictures(entries: list[dict[str, Any]], places: dict[Path, Path], folder: P
 
 
 def _clip_table(comparison: Comparison, labels: list[str], noun: str) -> dict[str, Any]:
-    """The clips on which checkpoints disagree, the widest disagreement first."""
+    """The clips on which checkpoints disagree, the widest disagreement first, and then the other fragile ones."""
     baseline, modes = comparison.summary["baseline"], comparison.clips
     others = [label for label in labels if label != baseline][: _TABLE_CHECKPOINTS - 1]
     rates = {it: np.concatenate([mode.rates[it] for mode in modes.values()]) for it in (baseline, *others)}
     names, spread = np.concatenate([mode.names for mode in modes.values()]), np.ptp(list(rates.values()), axis=0)
-    table = Table(np.lexsort((names, -spread))[: min(np.count_nonzero(spread), MAX_ROWS)])
+    fragile = {label: (own > 0) & (own < 1) for label, own in rates.items()}
+    rows = np.flatnonzero((spread > 0) | fragile[baseline])  # Where all agree, all are as fragile as the baseline.
+    table = Table(rows[np.lexsort((names[rows], -spread[rows]))][:MAX_ROWS])
     table.add(noun, "name", names)
     if len(modes) > 1:
         mode_names = np.repeat(list(modes), [len(mode.names) for mode in modes.values()])
         table.choose_by(table.add("Mode", "text", mode_names), "All modes")
-    base, options = table.add(baseline, "rate", rates[baseline], unit="baseline"), []
+    columns = {it: table.add(it, "rate", own, unit="baseline" if it == baseline else "") for it, own in rates.items()}
+    options = []
     for label in others:
-        column = table.add(label, "rate", rates[label])
-        options.append({"title": f"Lost by {label}", "column": base, "above": column})
-        options.append({"title": f"Gained by {label}", "column": column, "above": base})
+        options.append({"title": f"Lost by {label}", "column": columns[baseline], "above": columns[label]})
+        options.append({"title": f"Gained by {label}", "column": columns[label], "above": columns[baseline]})
     table.add_menu("Gained or lost", options)
-    return table.content() | {"total": int(np.count_nonzero(spread)), "checkpoints": len(rates)}
+    if affected := [label for label in rates if fragile[label].any()]:
+        options = [{"title": f"Fragile for {it}", "column": columns[it], "between": [0, 1]} for it in affected]
+        table.add_menu("Fragile or not", options)
+    return table.content() | {"total": len(rows), "checkpoints": len(rates), "has_fragile": bool(affected)}

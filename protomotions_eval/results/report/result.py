@@ -11,8 +11,9 @@ from protomotions_eval.results.files import write_atomically
 from protomotions_eval.results.report.failures import failure_charts
 from protomotions_eval.results.report.page import PAGE, media_of, render, sensitivity_plots
 from protomotions_eval.results.report.table import MAX_ROWS, Table
-from protomotions_eval.results.result import Result
+from protomotions_eval.results.result import Result, is_exact
 from protomotions_eval.results.sensitivity import sensitivity
+from protomotions_eval.results.statistics import Estimate, estimate
 from protomotions_eval.results.stored import StoredResult, load_result
 
 _HEADLINE_METRICS = ("goal_distance", "local_pos_error", "global_pos_error", "joint_error")
@@ -53,6 +54,8 @@ def result_page(folder: Path, stored: StoredResult) -> bytes:
         origin=origin,
         task=origin.get("task"),
         limits={criterion["name"]: criterion["limits"] for criterion in origin["evaluator"]["criteria"]},
+        estimates=_estimates(stored, clips),
+        fragile=_fragile_clips(columns, clips),
         headline_metrics=_headline_metrics(summary),
         has_capped_clips=columns["capped"].any(),
         num_cut_short=_num_cut_short(stored),
@@ -62,6 +65,23 @@ def result_page(folder: Path, stored: StoredResult) -> bytes:
         media=media,
         table=_episode_table(stored, clips, media),
     )
+
+
+def _estimates(stored: StoredResult, clips: np.ndarray) -> dict[str, Estimate]:
+    """By rule, from the rows, so that a result of an earlier release gets the intervals that a comparison gives it."""
+    columns, (primary, *others) = stored.columns, stored.summary["rules"]
+    exact = is_exact(stored.summary["provenance"], columns["repeat"])
+    success = {primary: columns["success"]} | {rule: columns[f"success/{rule}"] for rule in others}
+    return {rule: estimate(own, clips, exact) for rule, own in success.items()}
+
+
+def _fragile_clips(columns: Mapping[str, np.ndarray], clips: np.ndarray) -> list[tuple[str, int, int]]:
+    """(name, successes, episodes) of each clip that both succeeds and fails, the least successful first."""
+    episodes, successes = np.bincount(clips), np.bincount(clips, columns["success"]).astype(int)
+    names = columns["clip"][np.unique(clips, return_index=True)[1]]
+    order = np.flatnonzero((successes > 0) & (successes < episodes))
+    order = order[np.lexsort((names[order], (successes / episodes)[order]))]
+    return list(zip(names[order].tolist(), successes[order].tolist(), episodes[order].tolist(), strict=True))
 
 
 def _num_cut_short(stored: StoredResult) -> int:
@@ -85,7 +105,11 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
     table.add("Episode" if is_task else "Clip", "name", columns["clip"])
     if columns["repeat"].any():
         table.add("Repeat", "repeat", columns["repeat"])
-        table.add("All repeats", "rate", (np.bincount(clips, success) / np.bincount(clips))[clips])
+    if columns["repeat"].any() and clips.any():
+        rate = table.add("All repeats", "rate", (np.bincount(clips, success) / np.bincount(clips))[clips])
+        options = {"Fragile clips": {"between": [0, 1]}, "Clips that always fail": {"in": [0]}}
+        options["Clips that always succeed"] = {"in": [1]}
+        table.add_menu("All clips", [{"title": title, "column": rate} | test for title, test in options.items()])
     verdict = table.add("Result", "verdict", np.where(success, "success", "failure"))
     table.choose_by(verdict, "All results")
     table.add("Progress", "timeline", columns["progress"])

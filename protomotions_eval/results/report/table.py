@@ -57,7 +57,10 @@ class Table:
         self.add_menu(everything, [{"title": title, "column": column, "in": codes[title]} for title in titles])
 
     def add_menu(self, everything: str, options: list[dict[str, Any]]) -> None:
-        """An option keeps the rows whose `column` either is `in` a list of numbers or is `above` another column."""
+        """Each option has a `title`, a `column` and one test of that column's number in a row.
+
+        The number is `in` a list, strictly `between` two bounds, or `above` that of another column.
+        """
         self._filters.append({"title": everything, "options": options})
 
     def content(self) -> dict[str, Any]:

@@ -77,6 +77,7 @@ function filter(page = 0) {
   const chosen = filters.map(({ menu, options }) => options[menu.selectedIndex - 1]).filter(Boolean);
   const passes = (option, row) => {
     const value = columns[option.column].values[row];
+    if (option.between) return value > option.between[0] && value < option.between[1];
     return option.in ? option.in.includes(value) : value > columns[option.above].values[row];
   };
   state.kept = state.order.filter((row) => matches[names.values[row]] && chosen.every((it) => passes(it, row)));
