@@ -11,7 +11,9 @@ from torch import nn
 
 from motion_lib.errors import InputError
 from motion_lib.formats.onnx import constants
-from protomotions_eval.policies.onnx_operators import FIRST_HOST_INPUT, OPERATORS, fast_gemm
+from protomotions_eval.policies.onnx_operators import FIRST_HOST_INPUT, OPERATORS, OPSETS, fast_gemm, operator_at
+
+_ONNX_DOMAINS = ("", "ai.onnx")
 
 
 class _Node(NamedTuple):
@@ -54,6 +56,7 @@ class OnnxModule(nn.Module):
         self, model: onnx.ModelProto, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
     ) -> None:
         super().__init__()
+        self._opset = _opset(model)
         stored = constants(model)
         shapes = input_shapes(model)
         offered = [value.name for value in model.graph.output]
@@ -109,7 +112,7 @@ class OnnxModule(nn.Module):
             first = FIRST_HOST_INPUT.get(node.kind, len(node.inputs))
             if varying.intersection(sizes := node.inputs[first:]):
                 raise InputError(f"the sizes for its {node.kind} depend on the observation; export it with fixed ones")
-            operator = fast_gemm if batched and node.kind == "Gemm" else OPERATORS[node.kind]
+            operator = fast_gemm if batched and node.kind == "Gemm" else operator_at(node.kind, self._opset)
             on_host = [f"{name} on the host" if name else "" for name in sizes]
             step = _Step(partial(operator, **node.attributes), node.inputs[:first] + on_host, node.outputs)
             try:
@@ -143,9 +146,17 @@ def input_shapes(model: onnx.ModelProto) -> dict[str, list[int]]:
     return {value.name: [size.dim_value for size in value.type.tensor_type.shape.dim[1:]] for value in inputs}
 
 
+def _opset(model: onnx.ModelProto) -> int:
+    """The version of ONNX's operators that the graph uses. An operator's meaning can depend on it."""
+    opset = max((entry.version for entry in model.opset_import if entry.domain in _ONNX_DOMAINS), default=1)
+    if opset not in OPSETS:
+        raise InputError(f"its opset {opset} is not supported; export it with one from {OPSETS[0]} to {OPSETS[-1]}")
+    return opset
+
+
 def _read_node(node: onnx.NodeProto) -> _Node:
     attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     if node.op_type == "Split":
         attributes["num_outputs"] = len(node.output)
-    kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+    kind = node.op_type if node.domain in _ONNX_DOMAINS else f"{node.domain}.{node.op_type}"
     return _Node(kind, list(node.input), attributes, list(node.output))

@@ -16,6 +16,9 @@ from torch.nn import functional
 
 Ints = Sequence[int]
 
+OPSETS = range(7, 30)
+"""The opsets at which the operators are checked against ONNX's conformance cases. Earlier ones broadcast otherwise."""
+
 _DTYPES = {
     onnx.TensorProto.FLOAT: torch.float32,
     onnx.TensorProto.DOUBLE: torch.float64,
@@ -35,15 +38,19 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, b = a.T if transA else a, b.T if transB else b
-    return alpha * (a @ b) if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
+    a, b = a.mT if transA and a.ndim > 1 else a, b.T if transB else b
+    if c is not None and a.ndim == 2:
+        return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+    product = alpha * (a @ b)  # From opset 29 on, `a` may have any rank.
+    return (product if c is None or not beta else product + beta * c).to(a.dtype)
 
 
 def fast_gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **attributes: Any) -> Tensor:
     """On AMD processors oneDNN takes two thirds of the time of torch's default, MKL. `torch.vmap` cannot use it."""
     plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
     is_linear_layer = plain | attributes == plain | {"transB": 1} and c is not None and c.shape == b.shape[:1]
-    if is_linear_layer and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    is_float_matrix = a.ndim == 2 and a.dtype == torch.float32
+    if is_linear_layer and is_float_matrix and a.is_cpu and torch.backends.mkldnn.is_available():
         return functional.linear(a.to_mkldnn(), b, c).to_dense()
     return _gemm(a, b, c, **attributes)
 
@@ -91,8 +98,8 @@ def _layer_norm(
 def _reduce(
     function: Callable[..., Tensor], x: Tensor, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
-    if not axes and noop_with_empty_axes:
-        return x
+    if not axes and noop_with_empty_axes:  # Each element is reduced alone, which for a norm gives its size.
+        return function(x[..., None], dim=-1)
     return function(x, dim=tuple(axes or range(x.ndim)), keepdim=bool(keepdims))
 
 
@@ -100,14 +107,27 @@ def _reshape(x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
 
 
+def _scatter(x: Tensor, indices: Tensor, updates: Tensor, reduction: bytes = b"none") -> Tensor:
+    if reduction != b"none":
+        raise ValueError(f"the reduction {reduction.decode()} is not supported")
+    return x.index_put(indices.unbind(-1), updates)
+
+
 def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
-    for axis, *bounds in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True):
-        kept = range(x.shape[axis])[slice(*bounds)]
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Going backwards from before the first element, Python takes nothing and ONNX takes the first.
+        kept = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if kept.step < 0:
             last = x.shape[axis] - 1
             x, kept = x.flip(axis), range(last - kept.start, last - kept.stop, -kept.step)
         x = x[(slice(None),) * (axis % x.ndim) + (slice(kept.start, kept.stop, kept.step),)]
     return x
+
+
+def _softmax_before_13(x: Tensor, axis: int = 1) -> Tensor:
+    """It normalises over `axis` and all later axes together. From opset 13 on, it normalises over `axis` alone."""
+    return torch.softmax(x.flatten(axis), -1).reshape(x.shape)
 
 
 def _split(x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int) -> tuple[Tensor, ...]:
@@ -125,7 +145,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "And": torch.logical_and,
     "Asin": torch.asin,
     "Atan": torch.atan,
-    "Cast": lambda x, to, saturate=1: x.to(_DTYPES[to]),
+    "Cast": lambda x, to, saturate=1, round_mode=b"up": x.to(_DTYPES[to]),
     "Celu": lambda x, alpha=1.0: functional.celu(x, alpha),
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
@@ -159,8 +179,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Neg": torch.neg,
     "Not": torch.logical_not,
     "Or": torch.logical_or,
-    "Pow": torch.pow,
-    "Range": torch.arange,
+    "Pow": lambda base, exponent: torch.pow(base, exponent).to(base.dtype),
+    "Range": lambda start, limit, delta, stash_type=1: torch.arange(start, limit, delta),
     "Reciprocal": torch.reciprocal,
     "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
     "ReduceMax": partial(_reduce, torch.amax),
@@ -168,7 +188,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceSum": partial(_reduce, torch.sum),
     "Relu": torch.relu,
     "Reshape": _reshape,
-    "ScatterND": lambda x, indices, updates: x.index_put(indices.unbind(-1), updates),
+    "ScatterND": _scatter,
     "Selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * functional.elu(x, alpha),
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Sigmoid": torch.sigmoid,
@@ -194,3 +214,8 @@ FIRST_HOST_INPUT = {
     **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"), 1),
 }
 """From this input on, an operator takes sizes and axes, as Python numbers."""
+
+
+def operator_at(kind: str, opset: int) -> Callable[..., Any]:
+    """The function for an operator in a graph of this opset."""
+    return _softmax_before_13 if kind == "Softmax" and opset < 13 else OPERATORS[kind]
