@@ -50,7 +50,7 @@ def network(order=MUJOCO, terms=tuple(WIDTHS), gain=1.0):
 
 def save_onnx(path, module, metadata=None, inputs=None, outputs=("actions",), opset=17, any_batch=False, **saving):
     inputs = inputs or {"obs": torch.zeros(1, WIDTH)}
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(action="ignore"):
         names = {"input_names": list(inputs), "output_names": list(outputs)}
         names["dynamic_axes"] = {name: {0: "batch"} for name in inputs if any_batch}
@@ -68,7 +68,7 @@ def save_script(path, module, example=None):
 
 
 def save_yaml(path, settings):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(yaml.dump(settings, sort_keys=False))
     return path
 
@@ -77,11 +77,12 @@ def contract_file(folder, **changes):
     return save_yaml(folder / "contract.yaml", CONTRACT.model_dump(mode="json", exclude_defaults=True) | changes)
 
 
-def mjlab_export(folder, order=MUJOCO):
+def mjlab_export(folder, order=MUJOCO, **changes):
     lists = {"joint_names": NAMES, "default_joint_pos": BENT, "action_scale": SCALE}
     lists |= {"joint_stiffness": STIFFNESS, "joint_damping": DAMPING}
     metadata = {key: ",".join(map(str, values[order])) for key, values in lists.items()}
-    return save_onnx(folder / "policy.onnx", network(order), metadata | {"observation_names": ",".join(WIDTHS)}), None
+    metadata |= {"observation_names": ",".join(WIDTHS)} | changes
+    return save_onnx(folder / "policy.onnx", network(order), metadata), None
 
 
 def holosoma_export(folder, **extra):
@@ -89,6 +90,35 @@ def holosoma_export(folder, **extra):
     metadata = {"dof_names": NAMES.tolist(), "kp": STIFFNESS.tolist(), "kd": DAMPING.tolist(), **extra}
     metadata = {key: json.dumps(value) for key, value in metadata.items()}
     return save_onnx(folder / "policy.onnx", network(terms=terms, gain=SCALE), metadata, opset=13), None
+
+
+def holosoma_experiment(body="torso_link"):
+    """The parts of holosoma's default `experiment_config` that concern the policy, with its terms in its own order."""
+    names = ("motion_command", "motion_ref_ori_b", "base_ang_vel", "dof_pos", "dof_vel", "actions")
+    term = {"params": {}, "scale": 1.0, "noise": 0.05, "clip": None}
+    terms = {name: term | {"func": f"holosoma.managers.observation.terms.wbt:{name}"} for name in names}
+    control = {"control_type": "P", "action_scale": 1.0, "clip_actions": True, "action_clip_value": 100.0}
+    action = {"func": "holosoma.managers.action.terms.joint_control:JointPositionActionTerm"}
+    delay = {"params": {"ctrl_delay_step_range": [0, 1], "enabled": True}}
+    return {
+        "algo": {"config": {"module_dict": {"actor": {"input_dim": ["actor_obs"]}}}},
+        "robot": {"init_state": {"default_joint_angles": by_name(BENT)}, "control": control},
+        "simulator": {"config": {"sim": {"fps": 200, "control_decimation": 4}}},
+        "observation": {"groups": {"actor_obs": {"terms": terms, "history_length": 1}}, "clip_observations": 100.0},
+        "action": {"terms": {"joint_control": action}},
+        "randomization": {"setup_terms": {"setup_action_delay_buffers": delay}},
+        "command": {"setup_terms": {"motion_command": {"params": {"motion_config": {"body_name_ref": [body]}}}}},
+    }
+
+
+def edited(settings, key, value):
+    """Sets the value at a path such as `sim/mujoco/timestep`."""
+    *sections, last = key.split("/")
+    section = settings
+    for name in sections:
+        section = section[int(name) if name.isdigit() else name]
+    section[last] = value
+    return settings
 
 
 def deploy_settings():

@@ -13,19 +13,9 @@ from torch import nn
 import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.policies.contract import JointMap
-from protomotions_eval.policies.onnx_contract import holosoma_settings
 from tests import policy_writers as writers
 from tests.helpers import JOINTS, swaying
-from tests.policy_writers import CONTRACT, ISAAC, NAMES, WIDTH, network, save_onnx, save_script, save_yaml
-
-
-def edited(settings, key, value):
-    *sections, last = key.split("/")
-    section = settings
-    for name in sections:
-        section = section[int(name) if name.isdigit() else name]
-    section[last] = value
-    return settings
+from tests.policy_writers import CONTRACT, ISAAC, NAMES, WIDTH, edited, network, save_onnx, save_script, save_yaml
 
 
 def test_the_built_in_mjlab_contract_is_that_of_a_real_export(data):
@@ -58,7 +48,8 @@ def test_a_real_tracker_rewritten_in_isaac_order_scores_as_before(data, tmp_path
     onnx.save(model, tmp_path / "isaac.onnx")
 
     def errors(file, **settings):
-        result = pe.score(file, data / "protomotions/kimodo_csv/output_walk.csv", fps=30, sim="mujoco", **settings)
+        clip = data / "protomotions/kimodo_csv/output_walk.csv"
+        result = pe.score(file, clip, fps=30, sim="mujoco", repeats=1, **settings)
         return result.episodes.columns()["joint_error"]
 
     assert errors(tmp_path / "isaac.onnx") == errors(data / "wbc/policy.onnx")
@@ -257,12 +248,8 @@ def test_a_truncated_policy_is_named(tmp_path, name, share):
         pe.load_policy(tmp_path / name)
 
 
-@pytest.mark.parametrize(("by_effort", "scale"), [(False, 0.25), (True, [0.5, 0.125])])
-def test_holosomas_experiment_gives_the_action_scale(by_effort, scale):
-    robot = {
-        "init_state": {"default_joint_angles": {"a": 0.1}},
-        "dof_effort_limit_list": [80, 5],
-        "control": {"action_scale": 0.25, "action_scales_by_effort_limit_over_p_gain": by_effort},
-    }
-    settings = holosoma_settings({"kp": "[40, 10]", "experiment_config": json.dumps({"robot": robot})})
-    assert (settings["action_scale"], settings["default_joint_pos"]) == (scale, {"a": 0.1})
+def test_holosomas_experiment_can_scale_actions_by_effort_over_stiffness(tmp_path):
+    experiment = edited(writers.holosoma_experiment(), "robot/dof_effort_limit_list", (2 * writers.STIFFNESS).tolist())
+    experiment["robot"]["control"] |= {"action_scale": 0.25, "action_scales_by_effort_limit_over_p_gain": True}
+    file, _ = writers.holosoma_export(tmp_path, experiment_config=experiment)
+    assert pe.load_policy(file).contract.action_scale == (0.5,) * JOINTS

@@ -1,23 +1,33 @@
 """The clip inside a policy export of BeyondMimic, mjlab or holosoma."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_model, uses_external_data
 from scipy.spatial.transform import Rotation
 
 from motion_lib.clip import check_frames, root_rotation
 from motion_lib.errors import InputError
+from motion_lib.evidence import as_wxyz, prove_by_bodies
 from motion_lib.formats.recording import Recording, check_size, numbers, stored_names
-from motion_lib.options import ReadOptions
-from motion_lib.skeleton import ROOT_QPOS
+from motion_lib.links import link_chain
+from motion_lib.options import QuatOrder, ReadOptions
+from motion_lib.skeleton import ROOT_QPOS, Skeleton
+
+HOLOSOMA_BODY = "torso_link"
+"""The reference body of holosoma's default experiment."""
 
 _BEYONDMIMIC_TABLES = {"joint_pos", "joint_vel", "body_pos_w", "body_quat_w", "body_lin_vel_w", "body_ang_vel_w"}
 _HOLOSOMA_TABLES = {"joint_pos", "joint_vel", "ref_pos_xyz", "ref_quat_xyzw"}
-_HOLOSOMA_BODY = "torso_link"
+_MIN_BODIES = 4
+# The correlation between stored angular velocities and the turning of the quaternions that shows an order to be right.
+_MIN_CORRELATION = 0.8
 
 
 def read(path: Path, options: ReadOptions) -> list[Recording]:
@@ -27,85 +37,181 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     stored = constants(model)
     gathers = (node for node in model.graph.node if node.op_type == "Gather" and node.input and node.output)
     tables = {node.output[0]: stored[node.input[0]] for node in gathers if node.input[0] in stored}
-    if tables.keys() >= _BEYONDMIMIC_TABLES:
-        joint_names, qpos, root_vel = _beyondmimic(tables, metadata(model), options)
+    proved_order: QuatOrder | None
+    if is_beyondmimic := tables.keys() >= _BEYONDMIMIC_TABLES:
+        joint_names, rows, root_vel, proved_order = _beyondmimic(tables, metadata(model), options)
     elif tables.keys() >= _HOLOSOMA_TABLES:
-        joint_names, qpos, root_vel = _holosoma(tables, metadata(model), options)
+        (joint_names, rows, root_vel), proved_order = _holosoma(tables, metadata(model), options), "wxyz"
     else:
         raise InputError("it has no embedded clip; pass the clips to score with --motions")
-    qvel = np.hstack([root_vel, numbers(tables, "joint_vel", len(qpos), len(joint_names))])
-    root_pos, root_quat, joint_pos = np.hsplit(qpos, [3, ROOT_QPOS])
+    qvel = np.hstack([root_vel, numbers(tables, "joint_vel", len(rows), len(joint_names))])
+    root_pos, root_quat, joint_pos = np.hsplit(rows, [3, ROOT_QPOS])
     embedded = Recording(
         "ONNX",
         root_pos,
         root_quat,
         joint_pos,
         options.control_fps,
-        "wxyz",
+        proved_order or "wxyz",
         None,
         joint_names,
+        body_pos=tables["body_pos_w"] if is_beyondmimic else None,
         qvel=qvel,
-        is_quat_order_certain=True,
+        is_quat_order_certain=proved_order is not None,
     )
     return [embedded]
 
 
 def _beyondmimic(
     tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions
-) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-    """The joints' names, `qpos` with the joints in that order, and the root's part of `qvel`."""
+) -> tuple[tuple[str, ...], np.ndarray, np.ndarray, QuatOrder | None]:
+    """Reads the tables of BeyondMimic and mjlab. Their quaternions are wxyz, but xyzw from Isaac Lab 3 on.
+
+    Returns:
+        The joints' names; rows of the root's position, its quaternion as stored and the joint angles in that order;
+        the root's part of `qvel`; and the order of the quaternions, or None if the tables do not show it.
+    """
     joint_names, body_names = (described.get(key, "").split(",") for key in ("joint_names", "body_names"))
     if "joint_names" not in described or options.skeleton.link_names[0] not in body_names:
         raise InputError("its metadata does not name this robot's joints and root body; export it for this robot")
     joint_pos = numbers(tables, "joint_pos", "frames", len(joint_names))
     root = body_names.index(options.skeleton.link_names[0])
-    pos, quat, lin_vel, ang_vel = (
-        numbers(tables, f"body_{name}_w", len(joint_pos), len(body_names), width)[:, root].astype(np.float64)
+    bodies = [
+        numbers(tables, f"body_{name}_w", len(joint_pos), len(body_names), width)
         for name, width in (("pos", 3), ("quat", 4), ("lin_vel", 3), ("ang_vel", 3))
-    )
-    qpos = np.hstack([pos, quat, joint_pos])
-    check_frames(qpos)
-    return tuple(joint_names), qpos, np.hstack([lin_vel, root_rotation(qpos).apply(ang_vel, inverse=True)])
+    ]
+    pos, quat, lin_vel, ang_vel = (table[:, root].astype(np.float64) for table in bodies)
+    rows = np.hstack([pos, quat, joint_pos])
+    check_frames(rows)
+    order = _order_by_bodies(rows, bodies[0], joint_names, options) or _order_by_turning(rows, ang_vel)
+    local_ang_vel = root_rotation(as_wxyz(rows, order or "wxyz")).apply(ang_vel, inverse=True)
+    return tuple(joint_names), rows, np.hstack([lin_vel, local_ang_vel]), order
+
+
+def _order_by_bodies(
+    rows: np.ndarray, body_pos: np.ndarray, joint_names: list[str], options: ReadOptions
+) -> QuatOrder | None:
+    """The order of quaternions under which kinematics lead to the stored bodies [frames, bodies, 3]."""
+    skeleton = _skeleton_with(joint_names, options)
+    if skeleton is None or body_pos.shape[1] < _MIN_BODIES:
+        return None
+    columns = [*range(ROOT_QPOS), *(ROOT_QPOS + joint_names.index(name) for name in skeleton.joint_names)]
+    proof = prove_by_bodies(rows[:, columns], body_pos, False, skeleton)
+    if proof is not None and proof.joint_order == "isaac":
+        raise InputError(
+            "its metadata lists the joints in MuJoCo's order, but the bodies of its clip show the angles to be in "
+            "Isaac's; export it again, or pass the clip with --motions"
+        )
+    return None if proof is None else proof.quat_order
+
+
+def _order_by_turning(rows: np.ndarray, ang_vel: np.ndarray) -> QuatOrder | None:
+    """The order under which the root turns as its stored world-frame angular velocity [frames, 3] says.
+
+    This serves an export that has too few bodies, or whose robot's links differ from ours.
+    """
+    between_frames = ang_vel[1:] + ang_vel[:-1]
+    fitting: list[QuatOrder] = []
+    for order in get_args(QuatOrder):
+        rotation = root_rotation(as_wxyz(rows, order))
+        turns = (rotation[1:] * rotation[:-1].inv()).as_rotvec()
+        if np.vdot(turns, between_frames) > _MIN_CORRELATION * np.linalg.norm(turns) * np.linalg.norm(between_frames):
+            fitting.append(order)
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _skeleton_with(joint_names: Sequence[str], options: ReadOptions) -> Skeleton | None:
+    return next((it for it in options.skeletons if set(it.joint_names) <= set(joint_names)), None)
 
 
 def _holosoma(
     tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions
 ) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-    """As `_beyondmimic`. Only the torso's pose is stored, so the root's is found by going back through the waist."""
+    """The joints' names, `qpos` with the joints in that order, and the root's part of `qvel`.
+
+    Only the reference body's pose is stored, so the root's is found by going back through the joints between them.
+    """
     try:
         joint_names = stored_names({"names": json.loads(described["dof_names"])}, "names") or ()
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, RecursionError):
         joint_names = ()
-    skeleton = next((it for it in options.skeletons if set(it.joint_names) <= set(joint_names)), None)
-    if skeleton is None or _HOLOSOMA_BODY not in skeleton.link_names:
+    if (skeleton := _skeleton_with(joint_names, options)) is None:
         raise InputError("its metadata does not name this robot's joints in dof_names; export it for this robot")
+    if (body := holosoma_body(described)) not in skeleton.link_names:
+        raise InputError(f"its clip follows the body {body}, which this robot lacks; export it for this robot")
     joint_pos = numbers(tables, "joint_pos", "frames", len(joint_names)).astype(np.float64)
-    torso_pos = numbers(tables, "ref_pos_xyz", len(joint_pos), 3)
-    torso_quat = numbers(tables, "ref_quat_xyzw", len(joint_pos), 4)
-    check_frames(np.hstack([torso_pos, torso_quat, joint_pos]))
+    body_pos = numbers(tables, "ref_pos_xyz", len(joint_pos), 3)
+    body_quat = numbers(tables, "ref_quat_xyzw", len(joint_pos), 4)
+    check_frames(np.hstack([body_pos, body_quat, joint_pos]))
 
     poses = skeleton.link_poses(joint_pos[:, [joint_names.index(name) for name in skeleton.joint_names]])
-    offset, quat = (part[:, skeleton.link_names.index(_HOLOSOMA_BODY)] for part in poses)
-    rotation = Rotation.from_quat(torso_quat.astype(np.float64)) * Rotation.from_quat(quat, scalar_first=True).inv()
-    root_pos = torso_pos - rotation.apply(offset)
+    offset, quat = (part[:, skeleton.link_names.index(body)] for part in poses)
+    rotation = Rotation.from_quat(body_quat.astype(np.float64)) * Rotation.from_quat(quat, scalar_first=True).inv()
+    root_pos = body_pos - rotation.apply(offset)
     turned = np.vstack([np.zeros(3), (rotation[:-1].inv() * rotation[1:]).as_rotvec().cumsum(axis=0)])
     root_vel = np.gradient(np.hstack([root_pos, turned]), 1 / options.control_fps, axis=0)
     return joint_names, np.hstack([root_pos, rotation.as_quat(scalar_first=True), joint_pos]), root_vel
 
 
-def load_model(path: Path) -> onnx.ModelProto:
+def holosoma_body(described: dict[str, str]) -> str:
+    """The body whose pose an export of holosoma embeds, and relative to which its policy observes the reference."""
     try:
-        model = onnx.load(path, format="protobuf")
-    except (DecodeError, onnx.checker.ValidationError) as error:
+        command = json.loads(described.get("experiment_config", "{}")).get("command")
+        if command is None:
+            return HOLOSOMA_BODY
+        return str(command["setup_terms"]["motion_command"]["params"]["motion_config"]["body_name_ref"][0])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError("its experiment_config names no body_name_ref; give an export of a tracking task") from None
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    """The model with its external weights read in."""
+    model = _load_graph(path)
+    try:
+        load_external_data_for_model(model, str(_weights_folder(model, path)))
+    except (onnx.checker.ValidationError, ValueError, TypeError) as error:
+        raise InputError(
+            f"its external weights cannot be read ({error}); put them beside it as a plain file, or export it again"
+        ) from None
+    return model
+
+
+def weight_files(path: Path) -> list[Path]:
+    """The files that hold a model's external weights."""
+    model = _load_graph(path)
+    folder = _weights_folder(model, path)
+    return [folder / location for location in _weight_locations(model)]
+
+
+def _load_graph(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"it cannot be read as ONNX ({error}); export it again") from None
     if not model.graph.node:
         raise InputError("it holds no ONNX graph; export it again")
     return model
 
 
+def _weight_locations(model: onnx.ModelProto) -> list[Path]:
+    tensors = filter(uses_external_data, model.graph.initializer)
+    return sorted({Path(ExternalDataInfo(tensor).location) for tensor in tensors})
+
+
+def _weights_folder(model: onnx.ModelProto, path: Path) -> Path:
+    """For a link, its target's folder goes first: weights of the same name beside the link may be another model's."""
+    locations, folders = _weight_locations(model), [name.parent for name in reversed(link_chain(path.absolute()))]
+    return next((folder for folder in folders if all((folder / it).exists() for it in locations)), folders[0])
+
+
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
-    """Protobuf gives bytes for an entry that is not UTF-8. Those are left out."""
-    return {entry.key: entry.value for entry in model.metadata_props if isinstance(entry.value, str)}
+    """The entries whose keys are text. Protobuf gives bytes for a key or a value that is not UTF-8.
+
+    Such a value is kept, with U+FFFD for its bad bytes. A setting that is damaged is then refused by name, whereas
+    one that is left out would silently take its default.
+    """
+    entries = ((entry.key, entry.value) for entry in model.metadata_props if isinstance(entry.key, str))
+    return {key: value.decode(errors="replace") if isinstance(value, bytes) else value for key, value in entries}
 
 
 def constants(model: onnx.ModelProto) -> dict[str, np.ndarray]:

@@ -6,16 +6,22 @@ from typing import Any
 
 from motion_lib.errors import InputError, blamed_on
 from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.contract_files import BUILT_IN, contract_of_run
-from protomotions_eval.policies.run_params import Settings, contract_from_live_env, env_of_run, trained_clip
+from protomotions_eval.policies.contract_files import BUILT_IN, SourcedContract, contract_of_run
+from protomotions_eval.policies.foreign_yaml import Settings
+from protomotions_eval.policies.run_params import contract_from_live_env, env_of_run, trained_clip
 
 
 def contract_of_runner(runner: Any) -> Contract:
+    return sourced_contract_of_runner(runner).contract
+
+
+def sourced_contract_of_runner(runner: Any) -> SourcedContract:
     """The live env goes before the run's files: every rank has it, and it knows the order of its joints."""
     if (settings := _live_settings(runner.env)) is not None:
         groups, joints = runner.alg.get_policy().obs_groups, runner.env.unwrapped.scene["robot"].joint_names
         with blamed_on("the runner's env"):
-            return contract_from_live_env(settings, groups, joints, runner.env.clip_actions)
+            contract = contract_from_live_env(settings, groups, joints, runner.env.clip_actions)
+        return SourcedContract(contract, "the runner's env")
     if runner.logger.log_dir is not None and (stored := contract_of_run(Path(runner.logger.log_dir))) is not None:
         return stored
     raise InputError(

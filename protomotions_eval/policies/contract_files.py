@@ -2,17 +2,33 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.links import link_chain
 from motion_lib.paths import user_path
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.deploy_yaml import contract_from_deploy
 from protomotions_eval.policies.foreign_yaml import read_settings
+from protomotions_eval.policies.gains import check_gains
+from protomotions_eval.policies.policy import IN_PYTHON
 from protomotions_eval.policies.run_params import contract_from_params, with_run_settings
 
 BUILT_IN = {file.stem: file for file in sorted(Path(__file__).with_name("contracts").glob("*.yaml"))}
 # deploy.yaml goes first: it states the joint order, which env.yaml leaves to the simulator.
 _RUN_FILES = ("deploy.yaml", "params/deploy.yaml", "env.yaml", "params/env.yaml")
+
+
+class SourcedContract(NamedTuple):
+    contract: Contract
+    source: str
+    """Where it came from, as `Policy.contract_source` says it."""
+    has_exported_gains: bool = False
+    """Whether another project's exporter listed the gains. Those are checked, and a user's are taken as they are."""
+
+
+# A policy's own contract is read only if it is needed, so that a user's can stand in for one that would be refused.
+OwnContract = Callable[[], SourcedContract]
 
 
 def load_contract(source: str | Path, own: Callable[[], Contract] | None = None) -> Contract:
@@ -21,32 +37,60 @@ def load_contract(source: str | Path, own: Callable[[], Contract] | None = None)
     Args:
         own: Gives the contract that a file with neither `observations` nor `extends` amends.
     """
+    return _checked(_read(source, None if own is None else lambda: SourcedContract(own(), IN_PYTHON))).contract
+
+
+def choose_contract(given: Contract | str | Path | None, own: OwnContract) -> SourcedContract:
+    """The contract that the user gave, which may amend the policy's own, or else the policy's own."""
+    if isinstance(given, Contract):
+        return SourcedContract(given, IN_PYTHON)
+    return _checked(own() if given is None else _read(given, own))
+
+
+def contract_of_run(folder: Path) -> SourcedContract | None:
+    """None if the folder holds none of a run's files."""
+    name = next((name for name in _RUN_FILES if (folder / name).is_file()), None)
+    return None if name is None else _read(folder / name)._replace(source=f"the run's {name}")
+
+
+def _checked(found: SourcedContract) -> SourcedContract:
+    if found.has_exported_gains:
+        check_gains(found.contract, found.source)
+    return found
+
+
+def _read(source: str | Path, own: OwnContract | None = None) -> SourcedContract:
     file = BUILT_IN.get(str(source), user_path(source))
     if file.is_dir():
-        if (contract := contract_of_run(file)) is None:
+        if (found := contract_of_run(file)) is None:
             raise InputError(f"{file}: it holds none of {', '.join(_RUN_FILES)}; give a run's folder")
-        return contract
+        return found._replace(source=f"{found.source} in {file.resolve().name}")
     if not file.is_file():
         raise InputError(f"{source}: no such contract; give a YAML file or one of {', '.join(BUILT_IN)}")
+    name = f"the built-in contract {source}" if str(source) in BUILT_IN else f"the file {file.name}"
     with blamed_on(file):
         settings = read_settings(file)
     if "scene" in settings:
-        return contract_from_params(file)
+        return SourcedContract(contract_from_params(file, _params_of(file)), name)
     if "joint_ids_map" in settings:
         with blamed_on(file):
             contract = contract_from_deploy(settings)
-        return with_run_settings(contract, file.parent).with_changes(control_fps=contract.control_fps)
+        contract = with_run_settings(contract, _params_of(file)).with_changes(control_fps=contract.control_fps)
+        return SourcedContract(contract, name, has_exported_gains=True)
     with blamed_on(file):
         settings = {str(key): value for key, value in settings.items()}
         if "extends" in settings:
-            if (name := str(settings.pop("extends"))) not in BUILT_IN:
-                raise InputError(f"it extends {name!r}, which is unknown; choose from {', '.join(BUILT_IN)}")
-            return load_contract(name).with_changes(**settings)
-        if "observations" not in settings and own is not None:
-            return own().with_changes(**settings)
-        return Contract.load(overrides=settings)
+            if (base := str(settings.pop("extends"))) not in BUILT_IN:
+                raise InputError(f"it extends {base!r}, which is unknown; choose from {', '.join(BUILT_IN)}")
+            return SourcedContract(load_contract(base).with_changes(**settings), name)
+        if "observations" in settings or own is None:
+            return SourcedContract(Contract.load(overrides=settings), name)
+        contract, origin, has_exported_gains = own()
+        has_exported_gains &= not settings.keys() >= {"stiffness", "damping"}
+        return SourcedContract(contract.with_changes(**settings), f"{origin}, amended by {name}", has_exported_gains)
 
 
-def contract_of_run(folder: Path) -> Contract | None:
-    file = next((folder / name for name in _RUN_FILES if (folder / name).is_file()), None)
-    return None if file is None else load_contract(file)
+def _params_of(file: Path) -> Path:
+    """The folder with the `agent.yaml` that belongs to a run's `env.yaml` or `deploy.yaml`, which may be a link."""
+    folders = (folder for name in link_chain(file) for folder in (name.parent, name.parent / "params"))
+    return next((folder for folder in folders if (folder / "agent.yaml").is_file()), file.parent)

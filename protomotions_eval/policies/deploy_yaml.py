@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.foreign_yaml import known_layout, refuse_if, refuse_others
+from protomotions_eval.policies.foreign_yaml import OUT_OF_REACH, known_layout, refuse_if, refuse_others
 from protomotions_eval.policies.run_params import observation_term
 from protomotions_eval.robot.robot import g1
 
 _ROUNDING = 0.005  # rad. The files hold two or three digits.
-_OUT_OF_REACH = 100  # rad. A bound on targets that is this wide stands for none.
 
 
 def contract_from_deploy(deploy: dict[str, Any]) -> Contract:
@@ -19,7 +18,7 @@ def contract_from_deploy(deploy: dict[str, Any]) -> Contract:
         motors, action = deploy["joint_ids_map"], deploy["actions"]["JointPositionAction"]
         refuse_if(len(deploy["actions"]) > 1, "a second action term")
         refuse_others(action, {"joint_names", "actuator_names", "scale", "offset", "clip"}, "the action")
-        refuse_if(np.abs(action.get("clip") or np.inf).min() < _OUT_OF_REACH, "clip of the action")
+        refuse_if(np.abs(action.get("clip") or np.inf).min() < OUT_OF_REACH, "clip of the action")
         offset = np.subtract(action["offset"], deploy["default_joint_pos"])
         refuse_if(np.abs(offset).max() > _ROUNDING, "an action offset other than default_joint_pos")
         terms = {name: term for name, term in deploy["observations"].items() if term}

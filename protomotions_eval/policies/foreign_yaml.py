@@ -1,41 +1,52 @@
 """Settings that other trainers wrote. Their YAML is full of Python tags, which are read as plain data."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
+import numpy as np
 
 from motion_lib.errors import InputError
+from motion_lib.yaml_files import load_yaml
+
+Settings = dict[str, Any]
+
+OUT_OF_REACH = 100
+"""A bound on actions, targets or observations that is this wide stands for none."""
 
 _MAX_BYTES = 2**20
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class _Loader(yaml.SafeLoader):
-    def untagged(self, tag: str, node: yaml.Node) -> Any:
-        """A function becomes its dotted name, and an object its arguments or its fields. Nothing is imported."""
-        if isinstance(node, yaml.SequenceNode):
-            return self.construct_sequence(node, deep=True)
-        if isinstance(node, yaml.MappingNode):
-            return self.construct_mapping(node, deep=True)
-        return tag.removeprefix("name:") if tag.startswith("name:") else node.value
-
-
-_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.untagged)
-
-
-def read_settings(file: Path) -> dict[str, Any]:
+def read_settings(file: Path) -> Settings:
     """Errors do not name the file."""
     if file.stat().st_size > _MAX_BYTES:
         raise InputError(f"settings may hold {_MAX_BYTES >> 20} MiB; give a YAML file")
-    try:
-        settings = yaml.load(file.read_bytes(), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
+    settings = load_yaml(file.read_bytes(), typed=True)
     if not isinstance(settings, dict):
         raise InputError("expected lines of the form `key: value`")
     return settings
+
+
+def has_key(file: Path, key: str) -> bool:
+    """Whether the file exists and has this key at its top level.
+
+    The file is not parsed, because an `env.yaml` or `deploy.yaml` may be some other tool's, such as conda's.
+    """
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return re.search(rf"^{key}:".encode(), stream.read(_MAX_BYTES), re.MULTILINE) is not None
+
+
+def finite_clip(bounds: Sequence[float] | None) -> list[float] | None:
+    """A term's `[low, high]` without infinities, which a contract cannot hold. None if it clips nothing."""
+    if bounds is None:
+        return None
+    finite = np.clip(bounds, -_FLOAT32_MAX, _FLOAT32_MAX)
+    return None if np.abs(finite).min() == _FLOAT32_MAX else finite.tolist()
 
 
 @contextmanager
@@ -45,7 +56,7 @@ def known_layout(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError, re.error) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"it is not laid out like {name} ({problem}); write a contract for --contract") from None
 
@@ -55,7 +66,7 @@ def refuse_if(condition: Any, setting: str) -> None:
         raise InputError(f"{setting} cannot be reproduced; to score without it, write a contract for --contract")
 
 
-def refuse_others(settings: dict[str, Any], known: set[str], owner: str) -> None:
+def refuse_others(settings: Settings, known: set[str], owner: str) -> None:
     """Refuses a setting that is switched on and that the caller would ignore."""
     for key, value in settings.items():
         refuse_if(value and key not in known, f"{key} of {owner}")

@@ -5,25 +5,28 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import onnx
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from torch import nn
 
 from motion_lib.errors import InputError, blamed_on
-from motion_lib.formats.onnx import load_model, metadata
+from motion_lib.formats.onnx import load_model, metadata, weight_files
+from motion_lib.links import link_chain
 from motion_lib.paths import user_path
 from protomotions_eval.policies import checkpoint, export, pipeline
 from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.contract_files import BUILT_IN, contract_of_run, load_contract
-from protomotions_eval.policies.onnx_contract import contract_from_metadata, holosoma_settings
+from protomotions_eval.policies.contract_files import (
+    BUILT_IN,
+    OwnContract,
+    SourcedContract,
+    choose_contract,
+    contract_of_run,
+)
+from protomotions_eval.policies.holosoma import contract_from_holosoma
+from protomotions_eval.policies.onnx_contract import completed_by_run, contract_from_metadata
 from protomotions_eval.policies.onnx_module import OnnxModule
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.policies.rsl_rl import RslActor, actor_tensors
-from protomotions_eval.policies.run_params import activation_of_run, with_run_settings
+from protomotions_eval.policies.run_params import activation_of_run, params_folder
 from protomotions_eval.policies.torchscript import ScriptedModule, is_torchscript
-
-# A policy's own contract is read only if it is needed, so that a user's can stand in for one that would be refused.
-_OwnContract = Callable[[], Contract]
 
 
 def load_policy(path: str | Path, contract: Contract | str | Path | None = None) -> Policy:
@@ -36,29 +39,33 @@ def load_policy(path: str | Path, contract: Contract | str | Path | None = None)
         from protomotions_eval.remote.tracker import RemoteTracker
 
         served = RemoteTracker(str(path))
-        served.contract = _choose(contract, lambda: served.contract)
+        own = partial(SourcedContract, served.contract, "the server")
+        served.contract, served.contract_source, _ = choose_contract(contract, own)
         return served
     path = user_path(path)
-    # Isaac Lab and Unitree put exports one level below the run's params.
-    run = path.absolute().parents[1] if path.absolute().parent.name == "exported" else path.parent
-    of_run = partial(_contract_of_run, run)
+    weights: list[Path] = []
+    module: nn.Module
     with blamed_on(path):
         _check_is_file(path)
         if path.suffix.lower() == checkpoint.SUFFIX:
-            policy = checkpoint.Checkpoint.read(path).policy()
-            return Policy(policy.module, _choose(contract, lambda: policy.contract), path)
-        if is_torchscript(path):
-            return Policy(ScriptedModule(path), _choose(contract, of_run), path)
-        if path.suffix.lower() in (".pt", ".pth", ".ckpt"):
-            tensors, chosen = actor_tensors(path), _with_activation(_choose(contract, of_run), run)
-            return Policy(RslActor(tensors, chosen.activation), chosen, path)
-        try:
-            module, own = _read_onnx(path, run)
-        except InputError:
-            raise
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"its graph or its weights are damaged ({error!s:.200}); export it again") from None
-        return Policy(module, _choose(contract, own), path, _weight_files(path))
+            saved = checkpoint.Checkpoint.read(path).policy()
+            module = saved.module
+            chosen = choose_contract(contract, partial(SourcedContract, saved.contract, saved.contract_source))
+        elif is_torchscript(path):
+            module, chosen = ScriptedModule(path), choose_contract(contract, partial(_contract_of_run, path))
+        elif path.suffix.lower() in (".pt", ".pth", ".ckpt"):
+            tensors, chosen = actor_tensors(path), choose_contract(contract, partial(_contract_of_run, path))
+            chosen = chosen._replace(contract=_with_activation(chosen.contract, path))
+            module = RslActor(tensors, chosen.contract.activation)
+        else:
+            try:
+                module, own_contract = _read_onnx(path)
+            except InputError:
+                raise
+            except (ValueError, LookupError, TypeError) as error:
+                raise InputError(f"its graph or its weights are damaged ({error!s:.200}); export it again") from None
+            chosen, weights = choose_contract(contract, own_contract), weight_files(path)
+        return Policy(module, chosen.contract, path, weights, chosen.source)
 
 
 def is_url(source: str | Path) -> bool:
@@ -73,45 +80,70 @@ def _check_is_file(path: Path) -> None:
         raise InputError(f"no such file; for a server, write http://{path}")
 
 
-def _choose(given: Contract | str | Path | None, own: _OwnContract) -> Contract:
-    if given is None:
-        return own()
-    return given if isinstance(given, Contract) else load_contract(given, own)
+def _run_folders(path: Path) -> list[Path]:
+    """The folders that may hold the files of a policy's run. If the policy is a link, its target's come first."""
+    folders: dict[Path, Path] = {}
+    for name in reversed(link_chain(path.absolute())):
+        for folder in (name.parent, name.parent.resolve()):
+            # Isaac Lab and Unitree put exports one level below the run's params.
+            for run in (folder.parent, folder) if folder.name == "exported" else (folder,):
+                folders.setdefault(run.resolve(), run)
+    return list(folders.values())
 
 
-def _with_activation(contract: Contract, run: Path) -> Contract:
-    trained = activation_of_run(run / "params")
+def _from_run(path: Path, read: Callable[[Path], SourcedContract | None]) -> SourcedContract | None:
+    """The contract that `read` finds in the policy's run folders, which must agree. None if it finds none.
+
+    The files beside a link may be a user's corrections of its target's, or may belong to another run altogether.
+    Nothing shows which, so neither side takes precedence.
+    """
+    found = [(run, it) for run in _run_folders(path) if (it := read(run)) is not None]
+    if not found:
+        return None
+    run, first = found[0]
+    for other_run, other in found[1:]:
+        if keys := [key for key, value in first.contract if value != getattr(other.contract, key)]:
+            raise InputError(
+                f"the run's files in {run} and those in {other_run} give it different {', '.join(keys)}; "
+                "pass --contract with the folder of the run that trained it"
+            )
+    is_beside = any(run.resolve() == folder.resolve() for folder in path.absolute().parents[:2])
+    return first if is_beside else first._replace(source=f"{first.source} beside the link's target")
+
+
+def _with_activation(contract: Contract, path: Path) -> Contract:
+    trained = next(filter(None, (activation_of_run(params_folder(run)) for run in _run_folders(path))), None)
     if trained and contract.activation and trained.lower() != contract.activation.lower():
         raise InputError(f"its params/agent.yaml has the activation {trained}; set the same in the contract")
     return contract.with_changes(activation=trained or contract.activation)
 
 
-def _contract_of_run(run: Path) -> Contract:
-    if (contract := contract_of_run(run)) is None:
+def _contract_of_run(path: Path) -> SourcedContract:
+    if (found := _from_run(path, contract_of_run)) is None:
         raise InputError(
             "neither it nor a params/ or deploy.yaml beside it says what it observes; "
             f"pass --contract with a YAML file or one of {', '.join(BUILT_IN)}"
         )
-    return contract
+    return found
 
 
-def _read_onnx(path: Path, run: Path) -> tuple[nn.Module, _OwnContract]:
+def _contract_of_export(path: Path, described: dict[str, str]) -> SourcedContract:
+    exported = contract_from_metadata(described)
+    return _from_run(path, partial(completed_by_run, exported.contract)) or exported
+
+
+def _read_onnx(path: Path) -> tuple[nn.Module, OwnContract]:
     model = load_model(path)
     described = metadata(model)
     if export.METADATA_KEY in described:
         module, contract = export.read_export(model, described[export.METADATA_KEY])
-        return module, lambda: contract
+        return module, partial(SourcedContract, contract, "the export's metadata")
     if len(model.graph.input) > 1 and pipeline.TARGETS in (value.name for value in model.graph.output):
-        module, contract = pipeline.read_pipeline(model, path.with_suffix(".yaml"))
-        return module, lambda: contract
+        module, found = pipeline.read_pipeline(model, path)
+        return module, lambda: found
     module = OnnxModule(model)
     if "observation_names" in described:
-        return module, lambda: with_run_settings(contract_from_metadata(described), run / "params")
+        return module, partial(_contract_of_export, path, described)
     if described.keys() >= {"dof_names", "kp", "kd"}:
-        return module, lambda: load_contract("holosoma").with_changes(**holosoma_settings(described))
-    return module, partial(_contract_of_run, run)
-
-
-def _weight_files(path: Path) -> list[Path]:
-    weights = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
-    return sorted({path.parent / ExternalDataInfo(tensor).location for tensor in weights if uses_external_data(tensor)})
+        return module, partial(contract_from_holosoma, described)
+    return module, partial(_contract_of_run, path)

@@ -1,13 +1,26 @@
-"""The contract in the metadata of an export of mjlab, BeyondMimic or holosoma."""
+"""The contract in the metadata of an export of mjlab or BeyondMimic, completed from the files of its run."""
 
-import json
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from motion_lib.errors import InputError
-from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.foreign_yaml import known_layout
+from motion_lib.errors import InputError, blamed_on
+from protomotions_eval.policies.contract import Contract, JointMap, Term
+from protomotions_eval.policies.contract_files import SourcedContract
+from protomotions_eval.policies.deploy_yaml import contract_from_deploy
+from protomotions_eval.policies.foreign_yaml import (
+    Settings,
+    finite_clip,
+    has_key,
+    known_layout,
+    read_settings,
+    refuse_if,
+)
+from protomotions_eval.policies.run_params import export_settings, params_folder, with_run_settings
+from protomotions_eval.robot.per_joint import per_joint
+from protomotions_eval.robot.robot import g1
 
 _REQUIRED = ("joint_names", "observation_names", "default_joint_pos", "action_scale")
 _PER_JOINT = {
@@ -16,25 +29,13 @@ _PER_JOINT = {
     "stiffness": "joint_stiffness",
     "damping": "joint_damping",
 }
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_ROUNDING = 6e-4  # The metadata holds three decimals.
+# How far the metadata may be from its own run's settings. Training can move the default pose by 0.01 rad.
+_TOLERANCES = {"default_joint_pos": 0.02, "action_scale": _ROUNDING}
+_OTHER_RUN = "if it belongs to another run, move the export away from it; otherwise pass --contract"
 
 
-def holosoma_settings(metadata: dict[str, str]) -> dict[str, Any]:
-    """What its JSON metadata adds to the built-in contract."""
-    fields = {"dof_names": "joint_names", "kp": "stiffness", "kd": "damping", "action_scale": "action_scale"}
-    with known_layout("holosoma's metadata"):
-        settings = {field: json.loads(metadata[key]) for key, field in fields.items() if key in metadata}
-        if "experiment_config" in metadata:
-            robot = json.loads(metadata["experiment_config"])["robot"]
-            settings["default_joint_pos"] = robot["init_state"]["default_joint_angles"]
-            scale = robot["control"]["action_scale"]
-            if robot["control"].get("action_scales_by_effort_limit_over_p_gain") and "action_scale" not in settings:
-                scale = (scale * np.divide(robot["dof_effort_limit_list"], settings["stiffness"])).tolist()
-            settings.setdefault("action_scale", scale)
-    return settings
-
-
-def contract_from_metadata(metadata: dict[str, str]) -> Contract:
+def contract_from_metadata(metadata: dict[str, str]) -> SourcedContract:
     """Lists are separated by commas, and lists inside lists by semicolons."""
     if missing := [key for key in _REQUIRED if key not in metadata]:
         raise InputError(f"its metadata lacks {', '.join(missing)}; pass --contract")
@@ -48,31 +49,121 @@ def contract_from_metadata(metadata: dict[str, str]) -> Contract:
     for field, key in _PER_JOINT.items():
         if key in metadata:
             settings[field] = _per_joint(_numbers(metadata[key], ",", key), len(joint_names))
-    return Contract.load(overrides=settings)
+    source = "the export's metadata (which states no rate)"
+    return SourcedContract(Contract.load(overrides=settings), source, has_exported_gains=True)
+
+
+def completed_by_run(exported: Contract, run: Path) -> SourcedContract | None:
+    """The metadata's contract with what the run's files add to it. None if the folder holds none of them.
+
+    No metadata has the control rate or the runner's clipping of actions. BeyondMimic's and that of older releases of
+    mjlab also lack the observations' scales and clips.
+    """
+    params = params_folder(run)
+    deploy_files = (run / "deploy.yaml", run / "params/deploy.yaml")
+    if (file := params / "env.yaml").is_file():
+        with blamed_on(file), known_layout("a run's env.yaml"):
+            contract = _with_env(exported, export_settings(read_settings(file), exported))
+    elif deploy_file := next((it for it in deploy_files if has_key(it, "joint_ids_map")), None):
+        with blamed_on(file := deploy_file):
+            deployed = contract_from_deploy(read_settings(file))
+            terms = _agreed_terms(exported, deployed.observations)
+            contract = exported.with_changes(observations=terms, control_fps=deployed.control_fps)
+    elif (file := params / "agent.yaml").is_file():
+        contract = exported
+    else:
+        return None
+    source = f"the export's metadata, amended by {file.relative_to(run).as_posix()}"
+    return SourcedContract(with_run_settings(contract, params), source, has_exported_gains=True)
+
+
+def _with_env(exported: Contract, trained: Settings) -> Contract:
+    """Where the run's settings only repeat the metadata, the metadata's numbers stay."""
+    changes: Settings = {"observations": _agreed_terms(exported, Contract.load(overrides=trained).observations)}
+    if exported.anchor and trained.get("anchor", exported.anchor) != exported.anchor:
+        raise InputError(f"its anchor is {trained['anchor']} and the export's is {exported.anchor}; {_OTHER_RUN}")
+    names = exported.joint_names
+    assert isinstance(names, tuple)
+    for setting in filter(trained.get, _PER_JOINT):
+        if getattr(exported, setting) is None and names != g1().joint_names:
+            changes[setting] = _matching(trained[setting], names)
+            continue
+        stated = _stated(exported, setting, names)
+        values = per_joint(setting, _matching(trained[setting], names), names, stated)
+        joint = np.abs(values - stated).argmax()
+        if abs(values[joint] - stated[joint]) <= _TOLERANCES.get(setting, _ROUNDING):
+            continue
+        if setting in _TOLERANCES:
+            raise InputError(
+                f"its {setting} for {names[joint]} is {values[joint]:g} and the export's is {stated[joint]:g}; "
+                + _OTHER_RUN
+            )
+        # Exporters have listed gains out of order, as placeholders, and as one env's random draw.
+        changes[setting] = values.tolist()
+    return exported.with_changes(**changes)
+
+
+def _stated(exported: Contract, setting: str, names: tuple[str, ...]) -> np.ndarray:
+    """The export's values [joints]. An export of the G1 that lists no gains, as wbc-mjlab's, has the robot's."""
+    if (value := getattr(exported, setting)) is None:
+        return getattr(JointMap(exported, g1()), f"robot_{setting}")
+    return per_joint(setting, value, names, 0)
+
+
+def _matching(value: Any, names: tuple[str, ...]) -> Any:
+    """A per-joint setting without the patterns that match no joint, which mjlab allows."""
+    if not isinstance(value, dict):
+        return value
+    return {pattern: it for pattern, it in value.items() if any(re.fullmatch(pattern, name) for name in names)}
+
+
+def _agreed_terms(exported: Contract, trained: tuple[Term, ...]) -> tuple[Term, ...]:
+    """The run's terms, unless they say just what the export's do. Whatever the metadata states must agree with them."""
+    members = [(member, block.history) for block in trained for member in block.members]
+    if len(members) != len(exported.observations):
+        raise InputError(f"it has {len(members)} terms and the export has {len(exported.observations)}; {_OTHER_RUN}")
+    is_same = not any(block.terms for block in trained)
+    for stated, (term, history) in zip(exported.observations, members, strict=True):
+        # mjlab's term base_lin_vel is a sensor at the IMU or a function of the root, and only the run says which.
+        if stated.name != term.name and (stated.name, term.name) != ("base_lin_vel", "root_lin_vel"):
+            raise InputError(f"it has the term {term.name} where the export has {stated.name}; {_OTHER_RUN}")
+        is_same &= stated.name == term.name
+        for setting, value in (("scale", term.scale), ("clip", term.clip), ("history", history)):
+            gap = _gap(getattr(stated, setting), value)
+            if gap > _ROUNDING and setting in stated.model_fields_set:
+                raise InputError(f"its {setting} of {term.name} is not the one in the export's metadata; {_OTHER_RUN}")
+            is_same &= gap == 0
+    return exported.observations if is_same else trained
+
+
+def _gap(first: Any, second: Any) -> float:
+    """The largest difference between two settings, each of which is None, a number or a tuple."""
+    if first is None or second is None or len({np.size(first), np.size(second)} - {1}) > 1:
+        return 0 if first == second else np.inf
+    return float(np.abs(np.subtract(first, second)).max())
 
 
 def _terms(metadata: dict[str, str]) -> list[dict[str, Any]]:
+    """Each term has only the settings that the metadata states, so that a run's files can add the others."""
     names = metadata["observation_names"].split(",")
-
-    def column(key: str, default: str) -> list[list[float]]:
-        entries = metadata[key].split(",") if key in metadata else [default] * len(names)
-        if len(entries) != len(names):
-            raise InputError(f"its {key} has {len(entries)} entries for {len(names)} terms; export it again")
-        return [_numbers(entry, ";", key) for entry in entries]
-
-    scales = column("observation_terms_scale", "1")
-    bounds = np.clip(column("observation_terms_clip", "-inf;inf"), -_FLOAT32_MAX, _FLOAT32_MAX)
+    terms: list[dict[str, Any]] = [{"name": name} for name in names]
     # BeyondMimic and mjlab name the history differently, and write 0 for none.
-    history_key = next((key for key in metadata if key.startswith("observation_") and "history_length" in key), "")
-    return [
-        {
-            "name": name,
-            "scale": scale[0] if len(scale) == 1 else scale,
-            "clip": None if np.abs(clip).min() == _FLOAT32_MAX else clip.tolist(),
-            "history": max(history[0], 1),
-        }
-        for name, scale, clip, history in zip(names, scales, bounds, column(history_key, "1"), strict=True)
-    ]
+    history_key = next((key for key in metadata if key.startswith("observation_") and "history_length" in key), None)
+    for setting, key, value_of in (
+        ("scale", "observation_terms_scale", lambda scale: scale[0] if len(scale) == 1 else scale),
+        ("clip", "observation_terms_clip", finite_clip),
+        ("history", history_key, lambda history: max(history[0], 1)),
+        ("is_flat", "observation_terms_flatten_history_dim", all),
+    ):
+        if key is None or key not in metadata:
+            continue
+        if len(entries := metadata[key].split(",")) != len(names):
+            raise InputError(f"its {key} has {len(entries)} entries for {len(names)} terms; export it again")
+        for term, entry in zip(terms, entries, strict=True):
+            term[setting] = value_of(_numbers(entry, ";", key))
+    for term in terms:
+        refuse_if(not term.pop("is_flat", True) and term.get("history", 1) > 1, "a history that is not flattened")
+    return terms
 
 
 def _numbers(text: str, separator: str, key: str) -> list[float]:

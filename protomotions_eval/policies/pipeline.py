@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from motion_lib.errors import InputError, blamed_on
+from motion_lib.links import link_chain
 from protomotions_eval.policies.contract import Contract
+from protomotions_eval.policies.contract_files import SourcedContract
 from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if
 from protomotions_eval.policies.onnx_module import OnnxModule, input_shapes
 
@@ -26,9 +28,14 @@ _TERMS = {
 }
 
 
-def read_pipeline(model: onnx.ModelProto, sidecar: Path) -> tuple[nn.Module, Contract]:
-    if not sidecar.is_file():
-        raise InputError(f"ProtoMotions' pipeline needs its {sidecar.name}; put it beside the graph")
+def read_pipeline(model: onnx.ModelProto, path: Path) -> tuple[nn.Module, SourcedContract]:
+    """`path` is the graph's file. If it is a link, the YAML may lie beside the link or beside its target."""
+    sidecars = [name.with_suffix(".yaml") for name in link_chain(path)]
+    if not (found := [file for file in sidecars if file.is_file()]):
+        raise InputError(f"ProtoMotions' pipeline needs its {sidecars[0].name}; put it beside the graph")
+    sidecar = found[-1]
+    if other := next((file for file in found if file.read_bytes() != sidecar.read_bytes()), None):
+        raise InputError(f"{other} and {sidecar} both describe it, and they differ; remove the wrong one")
     shapes = input_shapes(model)
     with blamed_on(sidecar), known_layout("the YAML of ProtoMotions' pipeline"):
         settings = read_settings(sidecar)
@@ -52,8 +59,10 @@ def read_pipeline(model: onnx.ModelProto, sidecar: Path) -> tuple[nn.Module, Con
                 "control_fps": round(1 / settings["timing"]["control_dt"], 6),
             }
         )
-    module = OnnxModule(model, list(shapes), [TARGETS])
-    return module if weight in (None, 1) else _Smoothed(module, weight, len(settings["joint_names"])), contract
+    module: nn.Module = OnnxModule(model, list(shapes), [TARGETS])
+    if weight not in (None, 1):
+        module = _Smoothed(module, weight, len(settings["joint_names"]))
+    return module, SourcedContract(contract, f"the pipeline's {sidecar.name}", has_exported_gains=True)
 
 
 def _terms(key: str, shape: list[int], frames: list[int]) -> list[dict[str, Any]]:

@@ -6,9 +6,16 @@ from typing import Any
 
 from motion_lib.errors import InputError, blamed_on
 from protomotions_eval.policies.contract import Contract, Term
-from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if, refuse_others
-
-Settings = dict[str, Any]
+from protomotions_eval.policies.foreign_yaml import (
+    Settings,
+    finite_clip,
+    has_key,
+    known_layout,
+    read_settings,
+    refuse_if,
+    refuse_others,
+)
+from protomotions_eval.robot.robot import g1
 
 _ENV_LAYOUT = "the env.yaml of mjlab or Isaac Lab"
 
@@ -28,6 +35,14 @@ _TERMS = {
     "last_action": "actions",
 }
 _MJLAB_TERMS = _TERMS | {"base_lin_vel": "root_lin_vel"}
+# The functions of wbc-mjlab have the names of our terms. Its actions can be read only from an export's metadata.
+_WBC_TERMS = {
+    name: name
+    for name in (
+        *("ref_base_height", "ref_base_lin_vel_b", "ref_base_ang_vel_b", "ref_gravity_b"),
+        *("ref_joint_pos", "ref_joint_vel"),
+    )
+}
 # Isaac Lab's names for an order of joints. PhysX goes breadth first and Newton depth first.
 _JOINT_ORDERS = {"physx": "isaac", "mjwarp": "mujoco"}
 # Noise, and a delay whose least value is zero, only randomise training.
@@ -45,13 +60,20 @@ _ACTION_KEYS = {"class_type", "asset_name", "entity_name", "transmission_type", 
 _ACTION_KEYS |= {"joint_names", "actuator_names", "scale", "offset", "use_default_offset"}
 
 
-def contract_from_params(env_file: Path) -> Contract:
-    groups = _agent(env_file.parent).get("obs_groups") or {}
+def params_folder(run: Path) -> Path:
+    """Where a run's `env.yaml` and `agent.yaml` are. Published runs often have them beside the policy."""
+    return run if has_key(run / "env.yaml", "scene") else run / "params"
+
+
+def contract_from_params(env_file: Path, params: Path) -> Contract:
+    """`params` is the folder of the run's `agent.yaml`."""
+    agent = _agent(params)
     with blamed_on(env_file), known_layout(_ENV_LAYOUT):
+        groups = agent.get("obs_groups") or {}
         names = groups.get("student") or groups.get("actor") or groups.get("policy")
         env = read_settings(env_file)
-        contract = _contract(env, names, _joint_order(env))
-    return with_run_settings(contract, env_file.parent)
+        contract = _with_rate(_contract(env, names, _joint_order(env)), env)
+    return _with_runners_clip(contract, params)
 
 
 def contract_from_live_env(env: Settings, groups: list[str], joints: list[str], clip_actions: float | None) -> Contract:
@@ -61,13 +83,34 @@ def contract_from_live_env(env: Settings, groups: list[str], joints: list[str], 
 
 
 def with_run_settings(contract: Contract, params: Path) -> Contract:
-    """Adds what no export's metadata holds: the control rate and the runner's clipping of actions."""
-    if (env_file := params / "env.yaml").is_file():
+    """Adds what metadata or a `deploy.yaml` may lack: the rate, the anchor and the runner's clipping of actions."""
+    if has_key(env_file := params / "env.yaml", "scene"):
         with blamed_on(env_file), known_layout(_ENV_LAYOUT):
-            contract = _with_rate(contract, read_settings(env_file))
-    bound = _agent(params).get("clip_actions")
-    with blamed_on(params / "agent.yaml"):
-        return _with_action_clip(contract, bound)
+            contract = _with_rate(contract, env := read_settings(env_file))
+            anchor = _motion_command(env).get("anchor_body_name")
+            if contract.anchor is None and anchor != g1().description.anchor:
+                contract = contract.with_changes(anchor=anchor)
+    return _with_runners_clip(contract, params)
+
+
+def export_settings(env: Settings, exported: Contract) -> Settings:
+    """The keys of a contract that an `env.yaml` states, for comparison with those of the run's export.
+
+    Unlike a checkpoint, an export does not depend on the file for its joints, pose and gains. Those that the file
+    leaves to the robot's model are left out.
+    """
+    with known_layout(_ENV_LAYOUT):
+        robot, actuators = _robot(env)
+        actuators = [it for it in map(_undelayed, actuators) if None not in (it.get("stiffness"), it.get("damping"))]
+        settings = {
+            "observations": _observations(env, None, _WBC_TERMS),
+            "default_joint_pos": robot["init_state"].get("joint_pos"),
+            "anchor": _motion_command(env).get("anchor_body_name"),
+            **_gains(actuators),
+        }
+        if exported.action_mode == "default_offset":
+            settings["action_scale"] = _action_scale(env)
+    return {key: value for key, value in settings.items() if value}
 
 
 def env_of_run(params: Path) -> Settings:
@@ -78,7 +121,7 @@ def env_of_run(params: Path) -> Settings:
 def trained_clip(env: Settings) -> Path | None:
     """The one file that mjlab's and BeyondMimic's tracking tasks train on, if it is still there."""
     with known_layout(_ENV_LAYOUT):
-        file = Path(((env.get("commands") or {}).get("motion") or {}).get("motion_file") or "")
+        file = Path(_motion_command(env).get("motion_file") or "")
     return file if file.is_file() else None
 
 
@@ -102,25 +145,33 @@ def observation_term(function: str, settings: Settings, terms: dict[str, str] = 
     return {
         "name": terms[function],
         "scale": 1 if settings.get("scale") is None else settings["scale"],
-        "clip": settings.get("clip"),
+        "clip": finite_clip(settings.get("clip")),
         "history": settings.get("history_length") or 1,
     }
 
 
 def _contract(env: Settings, groups: list[str] | None, joints: str | list[str]) -> Contract:
-    is_mjlab = "entities" in env["scene"]
     robot, actuators = _robot(env)
-    refuse_if(len(actions := [term for term in env["actions"].values() if term]) != 1, "a second action term")
-    groups = groups or ["actor" if "actor" in env["observations"] else "policy"]
     settings = {
-        "observations": [term for name in groups for term in _group(env["observations"][name], is_mjlab)],
+        "observations": _observations(env, groups, {}),
         "joint_names": joints,
         "default_joint_pos": robot["init_state"]["joint_pos"],
-        "action_scale": _action_scale(actions[0]),
+        "action_scale": _action_scale(env),
         "anchor": env["commands"]["motion"]["anchor_body_name"],
         **_gains(actuators),
     }
     return Contract.load(overrides=settings)
+
+
+def _observations(env: Settings, groups: list[str] | None, more_terms: dict[str, str]) -> list[Settings]:
+    is_mjlab = "entities" in env["scene"]
+    groups = groups or ["actor" if "actor" in env["observations"] else "policy"]
+    known = (_MJLAB_TERMS if is_mjlab else _TERMS) | more_terms
+    return [term for name in groups for term in _group(env["observations"][name], is_mjlab, known)]
+
+
+def _motion_command(env: Settings) -> Settings:
+    return (env.get("commands") or {}).get("motion") or {}
 
 
 def _joint_order(env: Settings) -> str | list[str]:
@@ -139,6 +190,12 @@ def _with_rate(contract: Contract, env: Settings) -> Contract:
     _refuse_unexported(env)
     timestep = env["sim"]["mujoco"]["timestep"] if "mujoco" in env["sim"] else env["sim"]["dt"]
     return contract.with_changes(control_fps=round(1 / (timestep * env["decimation"]), 6))
+
+
+def _with_runners_clip(contract: Contract, params: Path) -> Contract:
+    bound = _agent(params).get("clip_actions")
+    with blamed_on(params / "agent.yaml"):
+        return _with_action_clip(contract, bound)
 
 
 def _with_action_clip(contract: Contract, bound: float | None) -> Contract:
@@ -182,7 +239,7 @@ def _refuse_unexported(env: Settings) -> None:
         refuse_if(action.get("clip"), "clip of the action")
 
 
-def _group(group: Settings, is_mjlab: bool) -> list[Settings]:
+def _group(group: Settings, is_mjlab: bool, known: dict[str, str]) -> list[Settings]:
     """Isaac Lab lists the terms among the group's own settings."""
     terms = group["terms"] if is_mjlab else {name: term for name, term in group.items() if isinstance(term, dict)}
     history = {} if group.get("history_length") is None else {"history_length": group["history_length"]}
@@ -190,7 +247,7 @@ def _group(group: Settings, is_mjlab: bool) -> list[Settings]:
     for term in filter(None, terms.values()):
         function = re.split("[.:]", term["func"])[-1]
         function = term["params"]["sensor_name"] if function == "builtin_sensor" else function
-        found.append(observation_term(function, term | history, _MJLAB_TERMS if is_mjlab else _TERMS))
+        found.append(observation_term(function, term | history, known))
         flattened = (group if history else term).get("flatten_history_dim", True)
         refuse_if(found[-1]["history"] > 1 and not flattened, "a history that is not flattened")
     if group.get("history_order") == "time" and (steps := group.get("history_length")):
@@ -198,7 +255,9 @@ def _group(group: Settings, is_mjlab: bool) -> list[Settings]:
     return found
 
 
-def _action_scale(action: Settings) -> Any:
+def _action_scale(env: Settings) -> Any:
+    action, *others = filter(None, env["actions"].values())
+    refuse_if(others, "a second action term")
     refuse_others(action, _ACTION_KEYS, "the action")
     kind = re.split("[.:]", action.get("class_type", "JointPositionAction"))[-1]
     refuse_if(kind != "JointPositionAction", f"the action {kind}")
@@ -209,7 +268,7 @@ def _action_scale(action: Settings) -> Any:
 
 def _gains(actuators: list[Settings]) -> Settings:
     gains: Settings = {"stiffness": {}, "damping": {}}
-    for actuator in actuators:
+    for actuator in map(_undelayed, actuators):
         joints = "|".join(actuator.get("target_names_expr") or actuator["joint_names_expr"])
         for gain, patterns in gains.items():
             if isinstance(value := actuator[gain], dict):  # Its patterns choose among this actuator's joints.
@@ -217,6 +276,11 @@ def _gains(actuators: list[Settings]) -> Settings:
             else:
                 patterns[joints] = value
     return gains
+
+
+def _undelayed(actuator: Settings) -> Settings:
+    """Some releases of mjlab add a delay by wrapping an actuator's settings in others."""
+    return actuator.get("base_cfg") or actuator
 
 
 def _is_all(joint_patterns: Any) -> bool:
