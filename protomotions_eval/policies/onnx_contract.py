@@ -65,7 +65,7 @@ def completed_by_run(exported: Contract, run: Path) -> SourcedContract | None:
         with blamed_on(file), known_layout("a run's env.yaml"):
             contract = _with_env(exported, export_settings(read_settings(file), exported))
     elif deploy_file := next((it for it in deploy_files if has_key(it, "joint_ids_map")), None):
-        with blamed_on(file := deploy_file):
+        with blamed_on(file := deploy_file), known_layout("Unitree's deploy.yaml"):
             deployed = contract_from_deploy(read_settings(file))
             terms = _agreed_terms(exported, deployed.observations)
             contract = exported.with_changes(observations=terms, control_fps=deployed.control_fps)
