@@ -1,5 +1,9 @@
 """What only a GPU can show. The Warp tests of the other files also run on it where there is one."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -54,3 +58,11 @@ def test_the_trainers_precision_changes_no_row():
         assert torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("joints", "claim"), [(42, "True"), (43, "False")])
+def test_a_robot_is_called_repeatable_only_if_it_repeats(joints, claim):
+    script = Path(__file__).parents[1] / "benchmarks" / "robots_repeat.py"
+    command = [sys.executable, script, str(joints), "none", "--repeats=150", "--num-envs", "1050", "1050"]
+    assert f"| {claim} |" in subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -13,6 +13,7 @@ from torch import nn
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
+from protomotions_eval.sim.warp import repeats_on_a_gpu
 from tests.helpers import mlp_policy, swaying
 from tests.policy_writers import save_onnx, save_yaml
 
@@ -177,3 +178,18 @@ def test_a_robot_is_known_by_all_of_its_physics(tmp_path, addition):
         (tmp_path / "robot.xml").write_text(G1_FILE.read_text().replace("</mujoco>", f"{text}</mujoco>"))
         hashes.append(pe.Robot(tmp_path / "robot.xml").identity["model_sha256"])
     assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_on_a_gpu_only_the_kinds_of_robot_that_were_measured_are_called_repeatable():
+    def with_fingers(count):
+        spec = mujoco.MjSpec.from_file(str(G1_FILE))
+        for index in range(count):
+            finger = spec.body("left_wrist_yaw_link").add_body()
+            finger.add_joint(name=f"finger_{index}"), finger.add_geom(size=[0.01, 0, 0])
+        return spec
+
+    coupled, elliptic = with_fingers(2), with_fingers(0)
+    coupled.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1="finger_0", name2="finger_1")
+    elliptic.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
+    specs = [small_spec(), with_fingers(0), with_fingers(13), with_fingers(14), coupled, elliptic]
+    assert [repeats_on_a_gpu(spec.compile()) for spec in specs] == [True, True, True, False, False, False]

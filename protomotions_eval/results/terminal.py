@@ -119,7 +119,7 @@ def print_result(result: Result) -> None:
     whose = "The tracker's contract" if "task" in origin else "The contract"
     out.print(f"{whose} is from {origin['contract_source']}, at {origin['contract']['control_fps']:g} Hz.")
     if not origin["repeatable"]:
-        out.print("This run is not repeatable to the bit.")
+        out.print("This run is not known to repeat to the bit.")
     out.print(
         f"{counted(effort.scored_steps, 'step')} in {effort.seconds:.1f} s on {origin['engine']}, {origin['device']}."
     )

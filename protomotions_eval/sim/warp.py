@@ -27,7 +27,7 @@ from protomotions_eval.sim.simulator import (
     Room,
     Simulator,
 )
-from protomotions_eval.sim.warp_step import StagedStep, can_stage
+from protomotions_eval.sim.warp_step import StagedStep, can_stage, has_plain_constraints
 
 wp.set_module_options({"enable_backward": False})
 
@@ -42,10 +42,18 @@ SPARE_WORLDS = 8
 # Measured on an H100: more lanes are slower, and so are two lanes of 512.
 _TWO_LANES_FROM = 4096
 
+_CAN_SORT = hasattr(mjw, "DeterminismType")  # The releases that mjlab and Isaac Lab pin cannot sort contacts.
+# With more degrees of freedom, the engine takes a solver whose sums depend on the timing of a GPU's threads.
+_MOST_REPEATABLE_DOFS = 48
+
+
+def repeats_on_a_gpu(model: mujoco.MjModel) -> bool:
+    """Whether the model is of a kind that benchmarks/robots_repeat.py has shown to repeat once its rows are sorted."""
+    return model.nv <= _MOST_REPEATABLE_DOFS and has_plain_constraints(model)
+
 
 class WarpSimulator(Simulator):
     name = "warp"
-    repeatable = hasattr(mjw, "DeterminismType")  # The releases that mjlab and Isaac Lab pin cannot sort contacts.
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -61,9 +69,10 @@ class WarpSimulator(Simulator):
             self._warp_model = mjw.put_model(model)
         self._host_model = model
         options = self._warp_model.opt
-        self._staged = self.repeatable and can_stage(model)
-        if self.repeatable:
-            # Sorted contacts and constraints are enough: no other sum in this model depends on thread timing.
+        # On a CPU, Warp runs a kernel's threads one after another.
+        self.repeatable = _CAN_SORT and (self.device.type == "cpu" or repeats_on_a_gpu(model))
+        self._staged = _CAN_SORT and can_stage(model)
+        if _CAN_SORT:
             options.deterministic = 0 if self._staged else mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
             options.run_qacc_smooth = False  # The solver starts from the warm start and never reads it.
         options.warn_overflow = False  # Reported through `faults`.

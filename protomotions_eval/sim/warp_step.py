@@ -23,17 +23,21 @@ _LOST_ROWS, _LOST_CONTACTS = int(OverflowType.NEFC), int(OverflowType.NARROWPHAS
 _THREADS = 128  # For each world.
 
 
-def can_stage(model: mujoco.MjModel) -> bool:
-    """Whether joint limits and pyramidal contacts are all the constraints, and the stages below all the work."""
+def has_plain_constraints(model: mujoco.MjModel) -> bool:
+    """Whether joints and pyramidal contacts give all the constraints, under Newton's solver and no special option."""
     options = model.opt
     return (
-        not (model.neq or model.ntendon or model.nflex or model.dof_frictionloss.any())
+        not (model.neq or model.ntendon or model.nflex)
         and not (options.enableflags or options.disableflags or options.noslip_iterations)
         and options.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
         and options.solver == mujoco.mjtSolver.mjSOL_NEWTON
         and options.integrator == mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-        and model.ngeom < 2**_GEOM_BITS
     )
+
+
+def can_stage(model: mujoco.MjModel) -> bool:
+    """Whether joint limits and pyramidal contacts are all the constraints, and the stages below all the work."""
+    return has_plain_constraints(model) and not model.dof_frictionloss.any() and model.ngeom < 2**_GEOM_BITS
 
 
 class StagedStep:
