@@ -24,14 +24,13 @@ class ActorCritic(nn.Module):
         self.critic = mlp(observation_size, *config.hidden, 1)
         self.normalize = tracker.normalizer.forward
         self.absorb = tracker.normalizer.absorb
+        self.normalizer_statistics = tracker.normalizer.buffers
 
     def value(self, observation: torch.Tensor) -> torch.Tensor:
         return self.critic(self.normalize(observation)).squeeze(-1)
 
-    def forward(
-        self, observation: torch.Tensor, context: torch.Tensor, fresh: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Action means, their log standard deviation and values, for stored steps [time, envs, ...].
+    def action_means(self, observation: torch.Tensor, context: torch.Tensor, fresh: torch.Tensor) -> torch.Tensor:
+        """The means [time, envs, joints] for stored steps [time, envs, ...].
 
         The context is carried forward, so that gradients flow through time, except where an episode is `fresh`.
         """
@@ -39,4 +38,10 @@ class ActorCritic(nn.Module):
         for step in range(len(observation)):
             mean, carried = self.policy(observation[step], torch.where(fresh[step, :, None], context[step], carried))
             means.append(mean)
-        return torch.stack(means), self.log_std.clone(), self.value(observation)
+        return torch.stack(means)
+
+    def forward(
+        self, observation: torch.Tensor, context: torch.Tensor, fresh: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Action means, their log standard deviation and values, for stored steps [time, envs, ...]."""
+        return self.action_means(observation, context, fresh), self.log_std.clone(), self.value(observation)

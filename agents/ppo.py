@@ -1,6 +1,8 @@
 """Proximal policy optimisation: one epoch is a captured rollout and an update."""
 
 import logging
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,8 +20,12 @@ from protomotions_eval.sim.simulator import OVERFLOW
 
 _log = logging.getLogger(__name__)
 
-_LEARNING_RATES = (1e-5, 3e-3)
-_LEARNING_RATE_STEP = 1.25
+# Both limits are multiples of `target_kl`.
+_UPDATE_KL_LIMIT = 2.0
+_NORMALIZER_KL_LIMIT = 0.25
+_MAX_ATTEMPTS = 20
+_MAX_LEARNING_RATE = 3e-3
+_MAX_LEARNING_RATE_GROWTH = 1.25  # In one epoch.
 
 
 class Experience(NamedTuple):
@@ -69,7 +75,6 @@ class PpoAgent:
             for _ in range(self._config.horizon):
                 self._captured_step()
         scalars = self._update()
-        self._update_normalizer()
         seen = self.experience
         if overflows := (seen.faults & OVERFLOW).count_nonzero().item():
             _log.warning("%d episodes outgrew the simulator's buffers and were cut short; raise `room`", overflows)
@@ -117,6 +122,7 @@ class PpoAgent:
             getattr(self.experience, name).index_copy_(0, self._now, row[None])
 
     def _update(self) -> dict[str, float]:
+        """Moves the normaliser and then the weights. Together they move the policy by about `target_kl`."""
         config, seen = self._config, self.experience
         with torch.no_grad():
             values, last_value = self.model.value(seen.observation), self.model.value(self.env.observation)
@@ -127,20 +133,70 @@ class PpoAgent:
         batch = [seen.observation, seen.context, seen.fresh, seen.action, seen.noise, advantages, returns]
         if not self.policy.context_size:  # Without memory, steps can be shuffled freely.
             batch = [tensor.flatten(0, 1)[None] for tensor in batch]
+        measure_kl = self._kl_from_current_policy(batch[:3], old_log_std)
+        self._update_normalizer(measure_kl)
 
-        for _ in range(config.passes):
+        # No rate is safe in advance. How far one moves the policy depends on the weights, the action noise, the batch
+        # size and Adam's moments, and differs fifty-fold between a new network and a trained one with a new optimiser.
+        (group,), target = self.optimizer.param_groups, config.target_kl
+        undo = self._snapshot_weights()
+        for attempt in range(_MAX_ATTEMPTS):
+            rate, value_loss, kl = group["lr"], self._run_passes(batch, old_log_std), measure_kl()
+            if target is not None:
+                group["lr"] = min(rate * min(_step_scale(kl, target), _MAX_LEARNING_RATE_GROWTH), _MAX_LEARNING_RATE)
+            if math.isfinite(value_loss + kl) and (target is None or kl <= _UPDATE_KL_LIMIT * target):
+                return {"value_loss": value_loss, "kl": kl, "learning_rate": rate, "updates_undone": attempt}
+            undo()
+            if target is None:
+                break
+        raise RuntimeError("the loss is not finite; resume from the last checkpoint with a lower learning rate")
+
+    @torch.no_grad()
+    def _kl_from_current_policy(self, steps: list[torch.Tensor], old_log_std: torch.Tensor) -> Callable[[], float]:
+        """Returns a function that measures how far the policy has moved since this call.
+
+        The measure is the exact KL divergence between the Gaussians, averaged over the `steps` of all ranks. Every
+        rank gets the same number, and so takes the same decisions.
+        """
+        old_means = self.model.action_means(*steps)
+
+        @torch.no_grad()
+        def measure() -> float:
+            log_std = self.model.log_std
+            shift = ((self.model.action_means(*steps) - old_means) * (-log_std).exp()).square().mean((0, 1))
+            log_variance_ratio = 2 * (old_log_std - log_std)
+            return self._mean_over_ranks((shift + log_variance_ratio.expm1() - log_variance_ratio).sum() / 2).item()
+
+        return measure
+
+    def _snapshot_weights(self) -> Callable[[], None]:
+        """Returns a function that restores the weights and Adam's moments, as often as it is called."""
+
+        def copy_of(moments: Mapping[torch.Tensor, State]) -> dict[torch.Tensor, State]:
+            return {owner: {name: it.clone() for name, it in own.items()} for owner, own in moments.items()}
+
+        weights = {parameter: parameter.detach().clone() for parameter in self.model.parameters()}
+        moments = copy_of(self.optimizer.state)
+
+        @torch.no_grad()
+        def restore() -> None:
+            for parameter, saved in weights.items():
+                parameter.copy_(saved)  # In place, because the rollout's CUDA graph reads this memory.
+            self.optimizer.state.clear()
+            self.optimizer.state.update(copy_of(moments))
+
+        return restore
+
+    def _run_passes(self, batch: list[torch.Tensor], old_log_std: torch.Tensor) -> float:
+        """Takes all gradient steps of one update. Returns the last pass's value loss, averaged over the ranks."""
+        for _ in range(self._config.passes):
             order = torch.randperm(batch[0].shape[1], generator=self.generator, device=self.env.device)
-            chunks = order.tensor_split(config.minibatches)
-            losses = torch.stack(
-                [self._descend([tensor[:, chunk] for tensor in batch], old_log_std) for chunk in chunks]
-            )
-        value_loss, kl = self._mean_over_ranks(losses.mean(0)).tolist()
-        if not value_loss < float("inf"):
-            raise RuntimeError("the loss is not finite; resume from the last checkpoint with a lower learning rate")
-        return {"value_loss": value_loss, "kl": kl, "learning_rate": self._steer_learning_rate(kl)}
+            chunks = order.tensor_split(self._config.minibatches)
+            losses = [self._descend([tensor[:, chunk] for tensor in batch], old_log_std) for chunk in chunks]
+        return self._mean_over_ranks(torch.stack(losses).mean()).item()
 
     def _descend(self, minibatch: list[torch.Tensor], old_log_std: torch.Tensor) -> torch.Tensor:
-        """One gradient step. Returns the value loss and an estimate of the KL divergence from the rollout's policy."""
+        """One gradient step. Returns the value loss."""
         config = self._config
         observation, context, fresh, action, noise, advantages, returns = minibatch
         mean, log_std, values = self._synced_model(observation, context, fresh)
@@ -155,25 +211,36 @@ class PpoAgent:
         self._fabric.backward(policy_loss + value_loss - config.entropy_weight * log_std.sum())
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), config.max_gradient_norm)
         self._synced_optimizer.step()
-        return torch.stack([value_loss.detach(), log_ratio.detach().square().mean() / 2])
+        return value_loss.detach()
 
-    def _steer_learning_rate(self, kl: float) -> float:
-        (group,), target = self.optimizer.param_groups, self._config.target_kl
-        if target is not None:
-            direction = (kl < target / 1.5) - (kl > target * 1.5)
-            group["lr"] = min(max(group["lr"] * _LEARNING_RATE_STEP**direction, _LEARNING_RATES[0]), _LEARNING_RATES[1])
-        return group["lr"]
+    def _update_normalizer(self, measure_kl: Callable[[], float]) -> None:
+        """New statistics change the policy too, most of all when a young network meets new clips.
 
-    def _update_normalizer(self) -> None:
-        """After the update, so that the rollout and its update see one and the same policy."""
+        They are taken in before the gradient steps, so that the update's KL includes them, and only in part if they
+        would use too much of it.
+        """
+        before = [statistic.clone() for statistic in self.model.normalizer_statistics()]
         observations = self.experience.observation.flatten(0, 1)
         variance, own_mean = torch.var_mean(observations, dim=0, correction=0)
         mean = self._mean_over_ranks(own_mean.clone())
         variance = self._mean_over_ranks(variance + (own_mean - mean).square())
         self.model.absorb(mean, variance, len(observations) * self._fabric.world_size)
+        if self._config.target_kl is None:
+            return
+        limit = _NORMALIZER_KL_LIMIT * self._config.target_kl
+        for _ in range(_MAX_ATTEMPTS):
+            if (kl := measure_kl()) <= limit:
+                return
+            for statistic, old in zip(self.model.normalizer_statistics(), before, strict=True):
+                statistic.lerp_(old, 1 - _step_scale(kl, limit / 2))
 
     def _mean_over_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(self._fabric.all_reduce(tensor, reduce_op="mean"))
+
+
+def _step_scale(kl: float, target: float) -> float:
+    """The factor on a step that turns its KL into `target`, given that a small step's KL grows with its square."""
+    return max(math.sqrt(target / max(kl, 1e-30)), 0.1) if math.isfinite(kl) else 0.1
 
 
 def estimate_advantages(
