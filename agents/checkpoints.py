@@ -1,13 +1,15 @@
 """A training run as a checkpoint, and back."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Self
 
 import torch
 from lightning.fabric import Fabric
 
 from agents.config import TrainConfig
 from agents.ppo import PpoAgent
+from motion_lib.errors import InputError
 from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.policies.checkpoint import Checkpoint, Header
 from protomotions_eval.runtime.state import State, prefixed, section
@@ -21,8 +23,29 @@ class Counters:
     best_success_rate: float = -1.0
 
 
+@dataclass
+class RunRecord:
+    """What a run knows of itself beside its counters. The defaults describe checkpoints up to release 0.2.0."""
+
+    evaluated: bool = True
+    """False if the checkpoint was taken before its epoch's evaluation, which a resumed run then makes up for."""
+    scored_on: str | None = None
+    """A digest of the clips and settings behind `best_success_rate`. Rates with different digests do not compare."""
+    init_sha256: str | None = None
+    """The SHA-256 of the `init_from` file that the run started from."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        return cls(**checkpoint.header.trainer.get("record", {}))
+
+
 def take_checkpoint(
-    agent: PpoAgent, reweighter: Reweighter | None, counters: Counters, config: TrainConfig, fabric: Fabric
+    agent: PpoAgent,
+    reweighter: Reweighter | None,
+    counters: Counters,
+    record: RunRecord,
+    config: TrainConfig,
+    fabric: Fabric,
 ) -> Checkpoint:
     """Every rank must call it, since each has episodes of its own. The result is whole on rank 0."""
     rollouts: list[State] = [{name: tensor.cpu() for name, tensor in agent.rollout_state().items()}]
@@ -33,6 +56,7 @@ def take_checkpoint(
     tensors = prefixed(
         model=agent.model.state_dict(),
         optimizer=prefixed(**{str(index): moments for index, moments in optimizer["state"].items()}),
+        clips={"digests": torch.frombuffer(_clip_digests(agent), dtype=torch.uint8).view(-1, 32)},
         sampling={} if reweighter is None else reweighter.state_dict(),
         rollout=prefixed(**{str(rank): state for rank, state in enumerate(rollouts)}),
     )
@@ -43,6 +67,7 @@ def take_checkpoint(
         joints=len(agent.model.log_std),
         trainer={
             "counters": asdict(counters),
+            "record": asdict(record),
             "learning_rate": optimizer["param_groups"][0]["lr"],
             "rollout_layout": _rollout_layout(agent, fabric),
             "config": config.model_dump(mode="json"),
@@ -51,11 +76,21 @@ def take_checkpoint(
     return Checkpoint(header, tensors)
 
 
+def rescored(best: Checkpoint, success_rate: float, scored_on: str | None) -> Checkpoint:
+    """The same checkpoint, with the rate that it has on other clips or under other settings."""
+    trainer = best.header.trainer | {
+        "counters": best.header.trainer["counters"] | {"best_success_rate": success_rate},
+        "record": asdict(replace(RunRecord.of(best), scored_on=scored_on)),
+    }
+    return replace(best, header=best.header.model_copy(update={"trainer": trainer}))
+
+
 def resume(
     checkpoint: Checkpoint, agent: PpoAgent, reweighter: Reweighter | None, config: TrainConfig, fabric: Fabric
 ) -> Counters:
     """With other clips, envs or ranks than the checkpoint's, episodes start anew and all else carries on."""
     tensors, trainer = checkpoint.tensors, checkpoint.header.trainer
+    _check_shares_a_clip(tensors, agent)
     agent.model.load_state_dict(section(tensors, "model"))
     optimizer = agent.optimizer.state_dict()
     (group,) = optimizer["param_groups"]
@@ -74,6 +109,19 @@ def resume(
     else:
         agent.restart_episodes()
     return Counters(**trainer["counters"])
+
+
+def _check_shares_a_clip(tensors: State, agent: PpoAgent) -> None:
+    """Up to release 0.2.0, only a run with reweighting stored its clips' digests."""
+    stored = tensors.get("clips.digests", tensors.get("sampling.digests"))
+    if stored is None:
+        return
+    if {row.tobytes().hex() for row in stored.numpy()}.isdisjoint(clip.digest for clip in agent.motion_lib.clips):
+        raise InputError("its run is on other clips; give those, or choose another --out and set init_from to it")
+
+
+def _clip_digests(agent: PpoAgent) -> bytearray:
+    return bytearray.fromhex("".join(clip.digest for clip in agent.motion_lib.clips))
 
 
 def _from_version_1(rollout: State) -> State:

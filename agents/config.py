@@ -48,8 +48,10 @@ class PpoConfig(Config):
     entropy_weight: NonNegativeFloat = 0.002
     max_gradient_norm: PositiveFloat = 1.0
     learning_rate: PositiveFloat = 5e-4
+    """The rate that the first update tries. Without a `target_kl`, it is the rate of every update."""
     target_kl: PositiveFloat | None = 0.02
-    """The learning rate is steered to move the policy by about this much an epoch. None: it stays fixed."""
+    """How far an epoch moves the policy. The learning rate is steered to it, and an update that moves the policy more
+    than twice as far is undone and made again at a lower rate. None: the rate stays fixed, and nothing is undone."""
     initial_std: PositiveFloat = 0.5
 
 
@@ -76,8 +78,8 @@ class TrainConfig(SimConfig, MotionsConfig):
     eval_every: PositiveInt = 200
     save_every: PositiveInt = 50
     seed: int = Field(0, ge=0, lt=2**20)
-    ranks: int = Field(1, gt=0, le=1024)
-    """Processes on this machine, one a GPU."""
+    ranks: int | None = Field(None, gt=0, le=1024)
+    """Processes on each machine, one a GPU. None: as many as SLURM or torchrun has started, or else one."""
     validation_motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
     """Clips that are scored at each evaluation and choose the best checkpoint. They move no weight."""
     init_from: Path | None = None

@@ -3,40 +3,43 @@
 from pathlib import Path
 
 from agents.config import TrainConfig
-from agents.trainer import BEST, train
+from agents.launch import find_layout
+from agents.run_folder import BEST, LAST, check_folder, refuse_if_in_use
+from agents.trainer import train
 from motion_lib import packed
 from motion_lib.demo import FPS, demo_clips
+from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
-from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
+from motion_lib.paths import user_path
+from protomotions_eval.motions import load_motions
+from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER, Checkpoint
 from protomotions_eval.results.announcing import announce
-from protomotions_eval.results.files import prepare_folder, save_library
+from protomotions_eval.results.files import save_library
 from protomotions_eval.results.terminal import console
 from protomotions_eval.robot.robot import g1
 from protomotions_eval.scoring import score
 from protomotions_eval.sim import SimConfig, choose_device
 
 _NUM_ENVS = {"cuda": 4096, "cpu": 128}
+_SCHEDULE = {"epochs": 40, "eval_every": 10}
 
 
 def run_demo(folder: str | Path, device_name: str | None = None) -> None:
     screen = console()
     device = choose_device(SimConfig.load(overrides={"device": device_name}))
-    out = prepare_folder(folder)
+    layout, out = find_layout(None), user_path(folder)
+    if layout.nodes * layout.ranks_per_node > 1:
+        raise InputError(f"the demo runs in one process; start it without {layout.launcher}, or as a single task")
     clips, library = out / f"clips{packed.SUFFIX}", MotionLib(demo_clips(g1()), FPS, g1())
-    save_library(library, g1().joint_names, clips)
+    settings = {"motions": clips, "device": str(device), "num_envs": _NUM_ENVS[device.type]}
+    config = TrainConfig.load(overrides=settings | {"init_from": SHIPPED_TRACKER} | _SCHEDULE)
+    check_folder(out, config, validating=False)
+    _check_is_demos(out, clips, library)
+    if not clips.exists():
+        save_library(library, g1().joint_names, clips)
     screen.print(f"Generated {len(library)} clips, on which to fine-tune the shipped tracker.")
 
-    settings = {
-        "motions": clips,
-        "device": str(device),
-        "num_envs": _NUM_ENVS[device.type],
-        "init_from": SHIPPED_TRACKER,
-        "epochs": 40,
-        "eval_every": 10,
-        # Small steps, since a CPU's batch is small and noisy.
-        "ppo": {"learning_rate": 1e-5, "target_kl": None, "minibatches": 2},
-    }
-    chances = train(TrainConfig.load(overrides=settings), out).agent.env.motion_manager.weights
+    chances = train(config, out).agent.env.motion_manager.weights
     hardest = int(chances.argmax())
     screen.print(
         f"Sampled most: {library.clips[hardest].name} ({chances[hardest]:.0%}; uniform is {1 / len(library):.0%})\n"
@@ -44,3 +47,23 @@ def run_demo(folder: str | Path, device_name: str | None = None) -> None:
 
     announce(score(out / BEST, clips, out=out / "score", device=str(device), progress=True), out / "score")
     screen.print(f"For the curves: tensorboard --logdir {out}")
+
+
+def _check_is_demos(out: Path, clips: Path, library: MotionLib) -> None:
+    """Whatever has the name of one of the demo's files must come from an earlier demo."""
+    if clips.exists() or clips.is_symlink():
+        try:
+            # Names, because generated frames may round differently on another machine.
+            names = {clip.name for clip in load_motions(clips).clips}
+        except InputError:
+            names = set()
+        if names != {clip.name for clip in library.clips}:
+            raise InputError(f"{clips}: these are not the demo's clips; choose another --out")
+    if not (out / LAST).exists():
+        refuse_if_in_use(out / "score")
+        return
+    with blamed_on(out / LAST):
+        stored = Checkpoint.read(out / LAST).header.trainer["config"]
+        trained_on = [Path(path).name for path in stored["motions"] or ()]
+        if trained_on != [clips.name] or not clips.exists() or not _SCHEDULE.items() <= stored.items():
+            raise InputError("its run is not the demo's; choose another --out")

@@ -12,7 +12,7 @@ from tests.test_training import everything, small
 
 
 def evaluate(fabric, clips, failing_rank=None):
-    evaluator = pe.MimicEvaluator(make_evaluator("mujoco", clips, 2).agent, fabric, pe.EvaluatorConfig())
+    evaluator = pe.MimicEvaluator(make_evaluator("mujoco", clips, 2).agent, fabric, pe.EvaluatorConfig(repeats=1))
     played = set()
 
     def watch(now):
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     for name, stops in {"unbroken": [4], "resumed": [2, 4]}.items():
         (out / name).mkdir(exist_ok=True)
         for epochs in stops:
-            config = small(kind="recurrent", epochs=epochs, eval_every=2)
+            config = small(kind="recurrent", epochs=epochs, eval_every=2, **{"ppo.learning_rate": 1.0})  # To be undone.
             trainer = Trainer(config, fabric, out / name, pe.MotionLib(mixed_clips(5), 50.0))
             trainer.fit()
             fabric.barrier()

@@ -22,14 +22,14 @@ from tests.test_training import SMALL
 
 ROOT = Path(__file__).parents[1]
 
-# Dies with half of its second checkpoint on disk.
+# Dies with half of the checkpoint of epoch 4 on disk. Epochs 0 and 2 are saved before and after their evaluations.
 KILLED_WHILE_SAVING = """
 import os, pathlib, signal, sys
 from protomotions_eval.cli import main
 write, saves = pathlib.Path.write_bytes, []
 def write_or_die(path, content):
     saves.extend([path] * (path.name == "last.safetensors"))
-    if len(saves) == 2:
+    if len(saves) == 5:
         write(path, content[: len(content) // 2])
         os.kill(os.getpid(), signal.SIGKILL)
     return write(path, content)
@@ -96,12 +96,12 @@ def test_the_command_trains_on_two_ranks_and_resumes_on_one(tmp_path, training):
 
 
 def test_the_shipped_tracker_finishes_every_feasible_demo_clip(sim):
-    result = pe.score(SHIPPED_TRACKER, demo_clips(pe.g1()), sim=sim)
+    result = pe.score(SHIPPED_TRACKER, demo_clips(pe.g1()), sim=sim, repeats=1)
     assert (result.num_evaluated, [clip.name for clip in result.failed_clips]) == (12, [IMPOSSIBLE])
 
 
 def test_a_foreign_tracker_finds_the_demo_clips_feasible_too(data):
-    result = pe.score(data / "wbc/policy.onnx", demo_clips(pe.g1()), sim="mujoco")
+    result = pe.score(data / "wbc/policy.onnx", demo_clips(pe.g1()), sim="mujoco", repeats=1)
     assert [clip.name for clip in result.failed_clips] == [IMPOSSIBLE]
 
 
@@ -110,7 +110,7 @@ def test_the_demo_trains_reweights_and_scores(tmp_path):
     finished = python("-m", "protomotions_eval", "demo", "--out", tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert f"Sampled most: {IMPOSSIBLE}" in finished.stdout
-    assert [row["clip"] for row in read_rows(tmp_path / "score") if row["success"] == "0"] == [IMPOSSIBLE]
+    assert {row["clip"] for row in read_rows(tmp_path / "score") if row["success"] == "0"} == {IMPOSSIBLE}
 
 
 def test_the_shipped_configs_are_valid_and_the_example_shows_the_defaults():

@@ -1,5 +1,6 @@
 """Evaluation inside the real Fabric loop."""
 
+import copy
 import random
 
 import numpy as np
@@ -7,12 +8,13 @@ import pytest
 import torch
 from lightning.fabric import Fabric
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributions import Normal, kl_divergence
 
 import protomotions_eval as pe
 from agents.config import RewardWeights, TrainConfig
 from agents.ppo import Experience, estimate_advantages
 from agents.trainer import Trainer, train
-from protomotions_eval.policies.checkpoint import Checkpoint
+from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER, Checkpoint
 from protomotions_eval.policies.networks import Normalizer
 from protomotions_eval.runtime.state import prefixed
 from protomotions_eval.sim import choose_device
@@ -23,6 +25,7 @@ SMALL = {
     "num_envs": 6,
     "network": {"hidden": [16], "memory_size": 8, "latent_size": 2},
     "ppo": {"horizon": 6, "passes": 2, "minibatches": 2},
+    "evaluator": {"repeats": 1},
 }
 KINDS = ["mlp", "recurrent"]
 
@@ -131,7 +134,7 @@ def test_global_generators_and_buffers_come_back(tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_checkpoint_scores_alone_as_it_did_in_training(tmp_path, sim, kind):
     train(small(sim, kind, epochs=3, eval_every=3, num_envs=9), tmp_path, LIBRARY)
-    pe.score(tmp_path / "last.safetensors", LIBRARY, sim=sim, num_envs=2, out=tmp_path / "alone")
+    pe.score(tmp_path / "last.safetensors", LIBRARY, sim=sim, num_envs=2, repeats=1, out=tmp_path / "alone")
     assert (tmp_path / "alone/episodes.csv").read_bytes() == (tmp_path / "eval/episodes.csv").read_bytes()
 
 
@@ -151,7 +154,7 @@ def test_background_envs_are_varied_fall_and_restart_while_scored_envs_are_nomin
     env.step = watch
     result = trainer.evaluator.evaluate()
     assert sum(falls) >= 3
-    assert rows(result) == rows(pe.score(trainer.agent.policy, library, sim="mujoco"))
+    assert rows(result) == rows(pe.score(trainer.agent.policy, library, sim="mujoco", repeats=1))
 
 
 def test_a_failed_evaluation_moves_no_weight_and_three_in_a_row_stop_the_run(tmp_path, caplog):
@@ -160,7 +163,7 @@ def test_a_failed_evaluation_moves_no_weight_and_three_in_a_row_stop_the_run(tmp
 
     def fail_except_in_epoch_3(now):
         weights[trainer.counters.epoch] = trainer.evaluator.motion_manager.weights.copy()
-        if trainer.counters.epoch != 3:
+        if trainer.counters.epoch not in (0, 3):
             raise MemoryError("no room")
 
     trainer.evaluator.on_progress = fail_except_in_epoch_3
@@ -191,14 +194,14 @@ def test_a_run_logs_protomotions_tags_and_validation_moves_no_weight(tmp_path):
     tags += ["anchor_height_error/failure_rate", "normalized_jerk_mean", "high_jerk_frame_percentage_mean"]
     tags += ["action_delta_mean_rad", "action_delta_max_deg", "action_rate_mean_rad_s"]
     assert {f"eval/{tag}" for tag in tags} | {"sampling/entropy", "train/reward"} <= set(events.Tags()["scalars"])
-    assert [(it.step, it.value) for it in events.Scalars("validation/num_evaluated")] == [(1, 2), (2, 2)]
+    assert [(it.step, it.value) for it in events.Scalars("validation/num_evaluated")] == [(0, 2), (1, 2), (2, 2)]
     assert events.Scalars("eval/success_rate")[-1].value == pytest.approx(0.6)
     assert b"sway03" in events.Tensors("eval/worst_clips/text_summary")[0].tensor_proto.string_val[0]
     assert (tmp_path / "a/failed_motions/epoch_00000002.txt").read_text().split() == ["sway00", "sway03"]
 
 
 def test_the_best_checkpoint_is_kept_and_ties_go_to_the_newer(tmp_path, monkeypatch):
-    monkeypatch.setattr(pe.Result, "success_rate", property(lambda _: [0.2, 0.9, 0.9, 0.5][trainer.counters.epoch - 1]))
+    monkeypatch.setattr(pe.Result, "success_rate", property(lambda _: [0, 0.2, 0.9, 0.9, 0.5][trainer.counters.epoch]))
     trainer = make_trainer(tmp_path, small(epochs=4, eval_every=1))
     trainer.fit()
     saved = [Checkpoint.read(tmp_path / f"{name}.safetensors").header.trainer for name in ("best", "last")]
@@ -223,7 +226,7 @@ def test_resuming_with_other_clips_keeps_the_weights_of_those_that_remain(tmp_pa
     trainer = make_trainer(tmp_path, small(num_envs=4), pe.MotionLib(renamed, 50.0))
     assert trainer.evaluator.reweighter.weights == pytest.approx([1, 1, 0.999**200])
     assert (trainer.evaluator.reweighter.streaks.tolist(), trainer.counters.epoch) == ([0, 1, 0], 1)
-    with pytest.raises(pe.InputError, match=r"last\.safetensors: its sampling weights are for other clips"):
+    with pytest.raises(pe.InputError, match=r"last\.safetensors: its run is on other clips"):
         make_trainer(tmp_path, small(), pe.MotionLib(renamed[2:], 50.0))
     with pytest.raises(pe.InputError, match="another network"):
         make_trainer(tmp_path, small(kind="recurrent"))
@@ -276,6 +279,91 @@ def test_ppo_unlearns_a_bad_pose(tmp_path, kind):
     assert joint_error() < 0.75 * before
 
 
+def kl_of_next_epoch(trainer):
+    """By torch's own formula, between whole policies, so that the normaliser's change counts too."""
+    agent = trainer.agent
+    before, std_before = copy.deepcopy(agent.policy), agent.model.log_std.exp()
+    agent.train_epoch()
+    seen = agent.experience
+
+    def actions(policy, std):
+        means, context = [], seen.context[0]
+        for observation, stored, fresh in zip(seen.observation, seen.context, seen.fresh, strict=True):
+            mean, context = policy(observation, torch.where(fresh[:, None], stored, context))
+            means.append(mean)
+        return Normal(torch.stack(means), std)
+
+    divergence = kl_divergence(actions(before, std_before), actions(agent.policy, agent.model.log_std.exp()))
+    return divergence.sum(-1).mean().item()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"network.kind": "recurrent", "ppo.learning_rate": 10.0},
+        {"ppo.initial_std": 0.01, "ppo.target_kl": 0.001},
+        {"init_from": SHIPPED_TRACKER},
+        {"init_from": SHIPPED_TRACKER, "num_envs": 4, "ppo.horizon": 2},
+    ],
+    ids=["new", "absurd rate", "little noise", "fine-tuned", "tiny batch"],
+)
+def test_every_update_stays_near_the_target_kl(tmp_path, settings):
+    config = TrainConfig.load(overrides={"sim": "mujoco", "num_envs": 16} | settings)
+    trainer = make_trainer(tmp_path, config)
+    multiples = [kl_of_next_epoch(trainer) / config.ppo.target_kl for _ in range(6)]
+    assert max(multiples) < 2.001 and np.median(multiples) > 0.4
+
+
+def test_without_a_target_the_default_rate_throws_the_shipped_tracker_far(tmp_path):
+    config = TrainConfig(sim="mujoco", num_envs=16, init_from=SHIPPED_TRACKER, ppo={"target_kl": None})
+    assert kl_of_next_epoch(make_trainer(tmp_path, config)) > 1
+
+
+def test_new_observation_statistics_count_towards_the_kl(tmp_path):
+    def first_kl(target_kl):
+        ppo = {"learning_rate": 1e-9, "target_kl": target_kl}
+        trainer = make_trainer(tmp_path, TrainConfig(sim="mujoco", num_envs=16, init_from=SHIPPED_TRACKER, ppo=ppo))
+        trainer.agent.policy.module.normalizer.count.fill_(100)  # As after a short run on other clips.
+        return kl_of_next_epoch(trainer)
+
+    assert 0 < first_kl(0.02) < 0.02 < 1 < first_kl(None)
+
+
+def test_an_update_that_is_undone_leaves_nothing_in_the_weights_or_the_optimiser(tmp_path):
+    def after_two_epochs(rate):
+        agent = make_trainer(tmp_path, small()).agent
+        agent.train_epoch()
+        agent.optimizer.param_groups[0]["lr"] = rate
+        scalars = agent.train_epoch()
+        steps = {moments["step"].item() for moments in agent.optimizer.state.values()}
+        return scalars, steps, agent.model.critic[0].weight.abs().max().item()
+
+    (hasty, steps, largest), (calm, calm_steps, calm_largest) = after_two_epochs(10.0), after_two_epochs(1e-4)
+    assert hasty["updates_undone"] > calm["updates_undone"] == 0
+    assert steps == calm_steps and largest < 2 * calm_largest
+
+
+def test_the_evaluation_before_the_first_update_leaves_no_trace(tmp_path, sim):
+    config = small(sim, "recurrent", epochs=2)
+    fitted, plain = make_trainer(tmp_path / "a", config), make_trainer(tmp_path / "b", config)
+    fitted.fit()
+    for _ in range(2):
+        plain.agent.train_epoch()
+    assert everything(fitted) == everything(plain)
+    assert np.array_equal(fitted.evaluator.reweighter.weights, plain.evaluator.reweighter.weights)
+
+
+def test_best_is_never_worse_than_init_from(tmp_path):
+    library, ruinous = pe.MotionLib([swaying(1, 60)], 50.0), {"learning_rate": 0.05, "target_kl": None}
+    config = TrainConfig(
+        sim="mujoco", num_envs=4, init_from=SHIPPED_TRACKER, epochs=1, ppo=ruinous, evaluator={"repeats": 1}
+    )
+    train(config, tmp_path, library)
+    files = (SHIPPED_TRACKER, tmp_path / "best.safetensors", tmp_path / "last.safetensors")
+    assert [pe.score(file, library, sim="mujoco", repeats=1).success_rate for file in files] == [1, 1, 0]
+
+
 def test_setting_one_variation_keeps_the_others():
     assert small(**{"variations.push_velocity": 0}).variations.friction == TrainConfig().variations.friction != (1, 1)
     assert small(variations=None).variations == pe.Variations()
@@ -311,6 +399,7 @@ def test_a_resumed_run_keeps_its_steered_rate_unless_another_is_set(tmp_path):
 
 def test_a_run_says_when_it_starts_saves_and_evaluates(tmp_path, capsys):
     train(small(epochs=3, save_every=2), tmp_path, LIBRARY, LIBRARY)
-    start, saved, evaluated = capsys.readouterr().out.splitlines()
+    start, baseline, saved, evaluated = capsys.readouterr().out.splitlines()
+    assert baseline.startswith("Epoch 0/3: success ")
     assert start.startswith("Training on 5 clips in 6 envs") and saved.startswith("Epoch 2/3: reward")
     assert evaluated.startswith("Epoch 3/3: success ") and ", validation " in evaluated

@@ -12,7 +12,8 @@ from typing import NoReturn
 from motion_lib.errors import InputError
 from motion_lib.wording import printable
 from protomotions_eval.runtime.aftermath import nothing_replaced, what_is_left
-from protomotions_eval.runtime.interrupts import ctrl_c_heard
+from protomotions_eval.runtime.exit_status import exit_status
+from protomotions_eval.runtime.interrupts import Terminated, ctrl_c_heard
 from protomotions_eval.runtime.shortages import shortage_behind, shortages_told_once
 
 _MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
@@ -40,6 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # imported and again at the exit, would double the time of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+    status = _run(argv)
+    exit_status.set(status)
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
     what_is_left.set(nothing_replaced)
     try:
         with ctrl_c_heard(), shortages_told_once():
@@ -55,6 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise
     except KeyboardInterrupt:
         return _cut_short("interrupted", status=130)
+    except Terminated:
+        return _cut_short("terminated", status=143)
     return 0
 
 

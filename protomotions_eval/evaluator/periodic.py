@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
 MAX_FAILURES_IN_A_ROW = 3
-_OF_TRAINING_CLIPS = "eval"
+OF_TRAINING_CLIPS = "eval"
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class PeriodicEvaluation:
     """
 
     def __init__(
-        self, evaluator: MimicEvaluator, fabric: "Fabric", folder: str | Path | None, name: str = _OF_TRAINING_CLIPS
+        self, evaluator: MimicEvaluator, fabric: "Fabric", folder: str | Path | None, name: str = OF_TRAINING_CLIPS
     ) -> None:
         self.evaluator, self._fabric, self._name = evaluator, fabric, name
         self._folder = None if folder is None else user_path(folder)
@@ -48,7 +48,7 @@ class PeriodicEvaluation:
         """
         started = time.perf_counter()
         try:
-            result = self.evaluator.evaluate() if reweight else self._score_library()
+            result = self.evaluator.evaluate() if reweight else self.score_library()
         except Exception as error:
             self.failures_in_a_row += 1
             self._fabric.log_dict({f"{self._name}/errors_in_a_row": self.failures_in_a_row}, epoch)
@@ -60,21 +60,32 @@ class PeriodicEvaluation:
                 _log.exception("the evaluation at epoch %d failed; training goes on", epoch)
             return None
         self.failures_in_a_row = 0
-        if self._fabric.is_global_zero and self._folder is not None:
-            self._save(result, epoch, self._folder)
-        self._seconds += time.perf_counter() - started
-        self._log_tags(result, epoch)
+        self._record(result, epoch, started)
+        if self._fabric.is_global_zero and self._folder is not None and self._name == OF_TRAINING_CLIPS:
+            names = (self._folder / self._name / "failed_clips.txt").read_bytes()
+            write_atomically(self._folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
         return result
 
-    def _score_library(self) -> Result:
+    def baseline(self, epoch: int) -> Result:
+        """The evaluation before a run's first update. It moves no weight and keeps no list of failed clips.
+
+        An error is raised at once, since no training is lost by it yet.
+        """
+        started = time.perf_counter()
+        result = self.score_library()
+        self._record(result, epoch, started)
+        return result
+
+    def score_library(self) -> Result:
+        """Scores every clip, and neither moves a weight nor writes anything."""
         evaluator = self.evaluator
         return evaluator.evaluate_jobs(evaluator.table.jobs_of(np.arange(len(evaluator.motion_lib))))[0]
 
-    def _save(self, result: Result, epoch: int, folder: Path) -> None:
-        save_result(result, folder / self._name)
-        if self._name == _OF_TRAINING_CLIPS:
-            names = (folder / self._name / "failed_clips.txt").read_bytes()
-            write_atomically(folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
+    def _record(self, result: Result, epoch: int, started: float) -> None:
+        if self._fabric.is_global_zero and self._folder is not None:
+            save_result(result, self._folder / self._name)
+        self._seconds += time.perf_counter() - started
+        self._log_tags(result, epoch)
 
     def _log_tags(self, result: Result, epoch: int) -> None:
         scalars = tags.scalars(result, self._name)

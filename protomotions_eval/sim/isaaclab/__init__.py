@@ -7,8 +7,11 @@ from motion_lib.errors import InputError
 from protomotions_eval.sim.simulator import Simulator
 
 
-def open_simulator(*arguments: Any, physics: str, scene: Any, robot: str) -> Simulator:
-    """`arguments` are those of `Simulator`. The others are the `isaac_` keys of `SimConfig`."""
+def open_simulator(
+    model: Any, substeps: int, num_envs: int, device: Any, *rest: Any, physics: str, scene: Any, robot: str
+) -> Simulator:
+    """The positional arguments are those of `Simulator`. The others are the `isaac_` keys of `SimConfig`."""
+    arguments = (model, substeps, num_envs, device, *rest)
     if scene is not None:
         from protomotions_eval.sim.isaaclab.attached import AttachedSimulator
 
@@ -17,7 +20,7 @@ def open_simulator(*arguments: Any, physics: str, scene: Any, robot: str) -> Sim
     if physics == "physx":
         from protomotions_eval.sim.isaaclab.kit import start_kit
 
-        start_kit()
+        start_kit(device)
     from protomotions_eval.sim.isaaclab.standalone import StandaloneSimulator  # It imports USD, so Kit comes first.
 
     return StandaloneSimulator(*arguments, physics=physics)
