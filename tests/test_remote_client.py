@@ -120,6 +120,16 @@ def test_a_bad_reply_is_an_error(reply):
     assert str(error.value).isprintable()
 
 
+def test_a_huge_reply_is_refused_before_it_is_parsed():
+    replies = iter([{"action_chunk": [[0.1] * 66] * 1000}, {"action_chunk": [[0] * 40] * 4000}, b" " * 2**25])
+    with arena_server(lambda *_: next(replies)) as (url, _):
+        policy = connect(url)
+        assert policy.predict(sight([0])).shape == (1, 1000, 66)
+        for problem in ("JSON values", "over the limit"):
+            with pytest.raises(RemoteError, match=f"/infer: bad reply: .*{problem}"):
+                policy.predict(sight([0]))
+
+
 def test_a_policys_nan_reaches_the_evaluator_as_it_would_in_process():
     with arena_server(lambda *_: {"action": [np.nan] * 40}) as (url, _):
         assert connect(url).predict(sight([0])).isnan().all()

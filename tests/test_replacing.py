@@ -141,7 +141,8 @@ def test_the_list_that_chose_the_clips_is_not_replaced(tmp_path, results, key):
 
 def test_export_replaces_its_own_file_and_no_other(tmp_path, capsys):
     words = ["export", str(POLICY), "--out", str(out := tmp_path / "policy.onnx")]
-    assert [main(words), main(words)] == [0, 0]
+    assert [main(words), main(words), main([*words[:-1], f"{tmp_path}/\x1b[2J.onnx"])] == [0, 0, 0]
+    assert capsys.readouterr().out.endswith("/\\x1b[2J.onnx\n")
     model = onnx.load(out)
     del model.metadata_props[:]
     onnx.save(model, out)

@@ -17,7 +17,9 @@ from hypothesis import strategies as st
 import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
+from protomotions_eval.remote.batched import TrackerDescription
 from protomotions_eval.remote.client import connect
+from protomotions_eval.remote.hosting import TrackerHost
 from protomotions_eval.remote.link import RemoteError
 from protomotions_eval.results.files import save_library
 from protomotions_eval.tasks.touch import TOUCH
@@ -71,7 +73,7 @@ def test_a_step_sends_only_the_rows_of_its_envs():
     with serving(mlp_policy(), device="cpu") as url:
         policy, sent = pe.load_policy(url), []
         policy.register_forward_pre_hook(lambda _, inputs: sent.append(len(inputs[0])))
-        pe.score(policy, mixed_clips(3), sim="mujoco", max_steps=4, shrink=False)
+        pe.score(policy, mixed_clips(3), sim="mujoco", max_steps=4, shrink=False, repeats=1)
     assert sent[-4:] == [3] * 4
 
 
@@ -82,10 +84,12 @@ def test_the_commands_serve_and_score_a_file(tmp_path):
         flags = ["--motions", tmp_path / "a.motionlib", "--sim", "mujoco", "--out", tmp_path / out]
         return main(list(map(str, ["score", policy, *flags])))
 
-    command = [sys.executable, "-m", "protomotions_eval", "serve", SHIPPED_TRACKER, "--port", "0"]
+    copy = shutil.copy(SHIPPED_TRACKER, tmp_path / "\x1b[2Jtracker.safetensors")
+    command = [sys.executable, "-m", "protomotions_eval", "serve", copy, "--port", "0"]
     with subprocess.Popen([*command, "--device", "cpu"], stdout=subprocess.PIPE, text=True) as server:
         try:
-            url = server.stdout.readline().split()[-1]
+            *_, name, _, url = server.stdout.readline().split()
+            assert name.endswith(r"/\x1b[2Jtracker.safetensors")
             assert url.startswith("http://127.0.0.1:")
             assert score(url, "served") == score(SHIPPED_TRACKER, "local") == 0
         finally:
@@ -100,6 +104,17 @@ def test_a_server_that_fails_in_mid_run_gives_an_error_and_no_result(tmp_path):
     with serving(policy) as url, pytest.raises(RemoteError, match=r"500.*ZeroDivisionError"):
         pe.score(url, mixed_clips(2), sim="mujoco", out=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_reply_that_is_larger_than_its_request_calls_for_is_not_read(monkeypatch):
+    with serving(mlp_policy()) as url:
+        policy = pe.load_policy(url)
+        monkeypatch.setattr(TrackerHost, "_act", lambda *_: {"action": torch.zeros(1, 10**5)})
+        with pytest.raises(RemoteError, match="/v1/act: bad reply: it is over the limit"):
+            policy(torch.zeros(1, WIDTH), torch.zeros(1, 0))
+        monkeypatch.setattr(TrackerDescription, "model_dump_json", lambda self: " " * 10**6)
+        with pytest.raises(RemoteError, match="/v1/describe: bad reply: it is over the limit"):
+            pe.load_policy(url)
 
 
 def test_a_server_restarted_with_another_policy_is_noticed():
@@ -216,6 +231,46 @@ def test_an_oversized_request_is_refused_before_its_body_is_sent(camera):
     assert camera.post("/infer", content=bytes(2**20 + 1)).status_code == 413
     assert camera.post("/infer", content=iter([b"{}"])).status_code == 411
     assert_serves(camera)
+
+
+def with_header(header):
+    return len(text := json.dumps(header).encode()).to_bytes(8, "little") + text
+
+
+MANY_TENSORS = with_header({i: {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} for i in range(2000)})
+
+
+@pytest.mark.parametrize(
+    ("server", "route", "body", "message"),
+    [
+        ("camera", "/infer", json.dumps({"observation": {"state": [0] * 200_000}}), "JSON values"),
+        ("camera", "/reset", json.dumps({"unknown": [[[[]]]] * 50_000}), "JSON values"),
+        ("camera", "/v1/reset", MANY_TENSORS, "header of at most"),
+        ("camera", "/v1/predict", MANY_TENSORS, "header of at most"),
+        ("tracker", "/v1/act", MANY_TENSORS, "header of at most"),
+        ("tracker", "/v1/initial-context", MANY_TENSORS, "header of at most"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_a_body_of_very_many_values_is_refused_before_it_is_parsed(request, monkeypatch, server, route, body, message):
+    monkeypatch.setattr("safetensors.torch.load", None)  # Parsing would end in status 500.
+    monkeypatch.setattr("protomotions_eval.remote.arena._Message.model_validate_json", None)
+    reply = request.getfixturevalue(server).post(route, content=body)
+    assert reply.status_code == 400 and message in reply.json()["error"]
+
+
+def test_the_limits_leave_room_for_real_requests(camera, tracker):
+    # The largest image that a task renders, with a long instruction, and as many rows as a request may have.
+    seen = sight([0], size=(2048, 2048), instruction="Walk, turn, stop. " * 1000)
+    with serving(Counting()) as url:
+        assert httpx.post(url + "/infer", json=infer_request(seen), trust_env=False, timeout=60).is_success
+    policy = pe.load_policy(str(tracker.base_url))
+    assert policy.initial_context(torch.zeros(2**16, 4)).shape == (2**16, 20)
+    body = safetensors.torch.save({"noise": torch.zeros(1, 4)}, {"client's notes": "x" * 20_000})
+    assert tracker.post("/v1/initial-context", content=body).is_success
+
+    reply = camera.post("/infer", json=infer_request(sight([0], instruction="x" * 100_000)))
+    assert reply.status_code == 400 and "an instruction may hold" in reply.json()["error"]
 
 
 def test_a_policy_that_raises_gets_a_500_and_the_server_carries_on(camera):

@@ -6,8 +6,10 @@ import logging
 import re
 import socket
 import threading
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -29,7 +31,12 @@ SECRET = "T000/B000/s3cr3tpath"
 class Hook(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.posts.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-        self.send_response(self.server.status, f"no such hook {self.path}")
+        if self.server.rate_limits:
+            self.send_response(429)
+            if (retry_after := self.server.rate_limits.pop(0)) is not None:
+                self.send_header("Retry-After", retry_after)
+        else:
+            self.send_response(self.server.status, f"no such hook {self.path}")
         self.send_header("Location", self.path + "/elsewhere")
         self.end_headers()
 
@@ -41,6 +48,7 @@ class Hook(BaseHTTPRequestHandler):
 def hook(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hook) as server:
         server.posts, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}/{SECRET}"
+        server.rate_limits = []  # The Retry-After of each of the first replies, which have status 429.
         monkeypatch.setenv(URL_VARIABLE, server.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -51,7 +59,7 @@ def hook(monkeypatch):
 def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(hook, tmp_path):
     names = ["<script>alert(1)</script>", "=SUM(A1)", "<!channel> *now*", "@everyone\nReport: [x](http://x.test)"]
     clips = [swaying(0, 8), *(swaying(i, 12, name=name, rise=6) for i, name in enumerate(names, 1))]
-    result = pe.score(mlp_policy(), clips, sim="mujoco")
+    result = pe.score(mlp_policy(), clips, sim="mujoco", repeats=1)
     assert notify_result(result, tmp_path / "report.html")
     ((path, post),) = hook.posts
     headline, failed, report = post["text"].split("\n")
@@ -66,13 +74,13 @@ def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(h
 @pytest.mark.parametrize(
     ("command", "episodes", "report"),
     [
-        ("score policy.onnx --motions clip.motionlib --sim mujoco", 1, "out/report.html"),
+        ("score policy.onnx --motions clip.motionlib --sim mujoco", 32, "out/report.html"),
         (
             "task touch --policy expert --episodes 2 --sim mujoco --set max_steps=2 --set media=false",
             2,
             "out/report.html",
         ),
-        ("train train.yaml", 1, "out"),
+        ("train train.yaml", 32, "out"),
     ],
 )
 def test_each_command_posts_once_when_it_ends(hook, tmp_path, monkeypatch, command, episodes, report):
@@ -128,6 +136,31 @@ def test_a_dead_server_or_a_bad_url_is_a_warning(monkeypatch, caplog, url, liste
         monkeypatch.setenv(URL_VARIABLE, url.format(port=silent.getsockname()[1], secret=SECRET))
         assert not notify(["done"], "report.html")
     assert "was not posted" in caplog.text and "s3cr3t" not in caplog.text and "T000" not in caplog.text
+
+
+NOW = 1_800_000_000
+
+
+@pytest.mark.parametrize(
+    ("rate_limits", "waits", "is_posted"),
+    [
+        (["30", "0.5"], [30, 0.5], True),
+        ([formatdate(NOW + 20, usegmt=True), formatdate(NOW - 20, usegmt=True)], [20, 0], True),
+        ([None, "nan", "-5"], [1, 2, 4], True),
+        (["1"] * 9, [1, 1, 1], False),
+        (["40", "40"], [40], False),
+        (["9" * 400], [], False),
+    ],
+)
+def test_a_rate_limited_post_is_sent_again_when_the_server_asks(
+    hook, monkeypatch, caplog, rate_limits, waits, is_posted
+):
+    slept, hook.rate_limits = [], list(rate_limits)
+    monkeypatch.setattr(webhook, "time", SimpleNamespace(time=lambda: NOW, sleep=slept.append), raising=False)
+    assert notify(["done"]) == is_posted
+    assert slept == waits
+    assert hook.posts == hook.posts[:1] * (len(waits) + 1)
+    assert ("status 429" in caplog.text) != is_posted
 
 
 def test_without_the_variable_nothing_is_posted(hook, monkeypatch, caplog):

@@ -2,6 +2,8 @@
 
 import argparse
 
+from motion_lib.wording import printable
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a .safetensors file that `train` wrote")
@@ -12,4 +14,4 @@ def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.policies.export import export_policy
 
     export_policy(arguments.checkpoint, arguments.out)
-    print(f"Wrote {arguments.out}")
+    print(f"Wrote {printable(arguments.out)}")

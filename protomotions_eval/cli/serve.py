@@ -3,6 +3,7 @@
 import argparse
 from contextlib import suppress
 
+from motion_lib.wording import printable
 from protomotions_eval.cli.settings import given
 
 
@@ -22,6 +23,6 @@ def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.remote.server import PolicyServer, ServeConfig
 
     server = PolicyServer(arguments.policy, **given(arguments, ServeConfig.model_fields))
-    print(f"Serving {arguments.policy} at {server.url}", flush=True)
+    print(f"Serving {printable(arguments.policy)} at {server.url}", flush=True)
     with suppress(KeyboardInterrupt):
         server.run()

@@ -14,6 +14,10 @@ from protomotions_eval.config import explain
 RESET, INFER = "/reset", "/infer"
 ROBOT_TYPE = "unitree_g1_refpose_v3_1"
 IMAGE_SIZE = 480, 640
+MAX_VALUES = 2**17
+"""In one message. A state has 64 numbers, or a tracker's few thousand, and a chunk of 100 steps has 6,600."""
+MAX_REPLY_BYTES = 2**24
+"""Leaves each of those values 128 characters."""
 
 _Numbers = Annotated[list[float], Field(min_length=1, fail_fast=True)]
 _ACTION_KEYS = ("action_chunk", "latent64_chunk", "encoder_latent_chunk", "action", "latent64", "encoder_latent")
@@ -82,6 +86,10 @@ class InferReply(_Message):
 
 
 def parse(kind: type[Message], body: bytes) -> Message:
+    # A parsed value takes over 100 bytes, however short its text, so values are counted first. Each one follows one of
+    # these characters, and an image's base64 has none of them.
+    if sum(map(body.count, b",[{")) > MAX_VALUES:
+        raise InputError(f"a message may hold {MAX_VALUES:,} JSON values; an image goes in data_b64")
     try:
         return kind.model_validate_json(body or b"{}")
     except ValidationError as error:

@@ -1,5 +1,6 @@
 """Our batched protocol: each request and reply is a safetensors file of tensors with a row for each env."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -24,6 +25,10 @@ DIGEST_HEADER = "x-policy-digest"
 MAX_ROWS = 2**16
 HEADER_BYTES = 2**12
 """More than safetensors adds to the tensors of a request."""
+MAX_DESCRIPTION_BYTES = 2**18
+"""The longest contracts take a few thousand."""
+_MAX_HEADER_BYTES = 2**16  # Leaves room for another client's metadata.
+_MAX_CHUNKS_BYTES = 2**29
 
 Tensors = dict[str, torch.Tensor]
 Layout = Mapping[str, tuple[torch.dtype, tuple[int | str, ...]]]
@@ -81,6 +86,13 @@ def sight_layout(image_size: tuple[int, int] | None) -> Layout:
     }
 
 
+def max_bytes(layout: Layout) -> int:
+    """The size that a message of this layout cannot exceed. Only a camera policy's chunks have sizes left open."""
+    if any(isinstance(size, str) for _, shape in layout.values() for size in shape):
+        return _MAX_CHUNKS_BYTES
+    return 8 + _MAX_HEADER_BYTES + sum(dtype.itemsize * math.prod(map(int, shape)) for dtype, shape in layout.values())
+
+
 def text_tensor(text: str) -> torch.Tensor:
     """UTF-8 and a zero byte, so that no text makes an empty tensor."""
     return torch.frombuffer(bytearray(text.encode(errors="replace") + b"\0"), dtype=torch.uint8)
@@ -96,6 +108,9 @@ def encode(tensors: Tensors) -> bytes:
 
 
 def decode(message: bytes, layout: Layout) -> Tensors:
+    # The first 8 bytes give the length of a JSON header, of which safetensors would parse up to 100 MB.
+    if int.from_bytes(message[:8], "little") > _MAX_HEADER_BYTES:
+        raise InputError(f"the body is not a safetensors file with a header of at most {_MAX_HEADER_BYTES >> 10} KiB")
     try:
         tensors = safetensors.torch.load(message)
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError, RuntimeError):

@@ -81,7 +81,7 @@ class _ArenaServer(ChunkPolicy):
         for image, state in zip(sight.images, sight.state.tolist(), strict=True):
             seen = arena.Observation(images=arena.Images(front=arena.Image.of(image.cpu().numpy())), state=state)
             request = arena.InferRequest(observation=seen, return_chunk=True, task=sight.instruction)
-            reply = self._link.post_json(arena.INFER, request.model_dump_json())
+            reply = self._link.post_json(arena.INFER, request.model_dump_json(), arena.MAX_REPLY_BYTES)
             with self._link.reading(arena.INFER):
                 chunks.append(arena.parse(arena.InferReply, reply).chunk()[None])
                 check_action_width(chunks[-1].shape[2])
@@ -89,7 +89,8 @@ class _ArenaServer(ChunkPolicy):
             return joined(chunks)
 
     def _reset(self, seed: int | None) -> None:
-        reply = self._link.post_json(arena.RESET, arena.ResetRequest(seed=seed).model_dump_json(exclude_none=True))
+        request = arena.ResetRequest(seed=seed)
+        reply = self._link.post_json(arena.RESET, request.model_dump_json(exclude_none=True), arena.MAX_REPLY_BYTES)
         with self._link.reading(arena.RESET):
             arena.parse(arena.ResetReply, reply)
 

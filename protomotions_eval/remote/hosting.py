@@ -23,6 +23,7 @@ Handler = Callable[[bytes, str], bytes | str]
 """From a request's body and its client's session to the reply: JSON as text, tensors as bytes."""
 
 _ARENA_SESSION = "HumanoidArena"
+_MAX_INSTRUCTION_BYTES = 2**16
 
 
 class Refusal(Exception):
@@ -205,6 +206,8 @@ class CameraHost(Host):
     def _predict(self, session: str, request: Tensors) -> torch.Tensor:
         slots = request["slots"].tolist()
         self._check_distinct(slots)
+        if len(request["instruction"]) > _MAX_INSTRUCTION_BYTES:  # The policy would tokenize it once for each row.
+            raise Refusal(400, f"an instruction may hold {_MAX_INSTRUCTION_BYTES >> 10} KiB")
         for slot in slots:
             if (session, slot) not in self._slots:
                 raise Refusal(409, f"slot {slot} has no episode: it was never reset, or another client took its place")

@@ -22,7 +22,7 @@ from protomotions_eval.remote.batched import CameraDescription, Layout, Tensors,
 
 TIMEOUT_VARIABLE = "PROTOMOTIONS_EVAL_TIMEOUT"
 _DEFAULT_TIMEOUT = 120.0  # s
-_MAX_REPLY_BYTES = 2**29
+_MAX_ERROR_BYTES = 2**16  # The rest of a refusal is not read.
 # Below the 5 s after which many servers close an idle connection, so that no request is sent on a closing one.
 _KEEP_ALIVE = 2.0
 
@@ -55,7 +55,7 @@ class Link:
     def describe(self) -> TrackerDescription | CameraDescription | None:
         """What a server of ours hosts. None: the server is another's."""
         try:
-            reply = self.post_json(batched.DESCRIBE, "")
+            reply = self.post_json(batched.DESCRIBE, "", batched.MAX_DESCRIPTION_BYTES)
         except RemoteError as error:
             if error.status in (None, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise
@@ -66,8 +66,8 @@ class Link:
         self._max_request_bytes = description.max_request_bytes
         return description
 
-    def post_json(self, route: str, text: str) -> bytes:
-        return self._post(route, text.encode(), "application/json")
+    def post_json(self, route: str, text: str, max_reply_bytes: int) -> bytes:
+        return self._post(route, text.encode(), "application/json", max_reply_bytes)
 
     def post_rows(
         self, route: str, rows: Tensors, reply_layout: Callable[[int], Layout], shared: Tensors | None = None
@@ -79,9 +79,10 @@ class Link:
         replies = []
         for start in range(0, count, size):
             request = batched.encode({name: it[start : start + size] for name, it in rows.items()} | shared)
-            reply = self._post(route, request, "application/octet-stream")
+            layout = reply_layout(min(size, count - start))
+            reply = self._post(route, request, "application/octet-stream", batched.max_bytes(layout))
             with self.reading(route):
-                replies.append(batched.decode(reply, reply_layout(min(size, count - start))))
+                replies.append(batched.decode(reply, layout))
         with self.reading(route):
             return {name: joined([reply[name] for reply in replies]) for name in replies[0]}
 
@@ -94,13 +95,13 @@ class Link:
             problem = explain(error) if isinstance(error, ValidationError) else error
             raise RemoteError(f"{self.url}{route}: bad reply: {_printable(str(problem))}; check the server") from None
 
-    def _post(self, route: str, body: bytes, media_type: str) -> bytes:
-        status, reply = self._exchange(route, body, media_type)
+    def _post(self, route: str, body: bytes, media_type: str, max_reply_bytes: int) -> bytes:
+        status, reply = self._exchange(route, body, media_type, max_reply_bytes)
         # The token goes only to a server that asks for one.
         token = batched.read_token()
         if status == HTTPStatus.UNAUTHORIZED and token and "authorization" not in self._http.headers:
             self._http.headers["authorization"] = f"Bearer {token}"
-            status, reply = self._exchange(route, body, media_type)
+            status, reply = self._exchange(route, body, media_type, max_reply_bytes)
         if status != HTTPStatus.OK:
             said = reply.decode(errors="replace")
             said = said.replace(token, "<token>") if token else said
@@ -109,14 +110,18 @@ class Link:
             raise error
         return reply
 
-    def _exchange(self, route: str, body: bytes, media_type: str) -> tuple[int, bytes]:
+    def _exchange(self, route: str, body: bytes, media_type: str, max_reply_bytes: int) -> tuple[int, bytes]:
         reply, deadline = bytearray(), time.monotonic() + self._timeout
         try:
             with self._http.stream("POST", self.url + route, content=body, headers={"content-type": media_type}) as it:
+                is_refusal, announced = it.status_code != HTTPStatus.OK, int(it.headers.get("content-length", 0))
                 for part in it.iter_raw():
                     reply += part
-                    if len(reply) > _MAX_REPLY_BYTES:
-                        raise RemoteError(f"{self.url}{route}: the reply is over {_MAX_REPLY_BYTES >> 20} MiB")
+                    if is_refusal and len(reply) > _MAX_ERROR_BYTES:
+                        break
+                    if not is_refusal and max(announced, len(reply)) > max_reply_bytes:
+                        problem = f"it is over the limit of {max_reply_bytes:,} bytes"
+                        raise RemoteError(f"{self.url}{route}: bad reply: {problem}; check the server")
                     if time.monotonic() > deadline:
                         raise httpx.ReadTimeout("the reply trickles")
                 return it.status_code, bytes(reply)

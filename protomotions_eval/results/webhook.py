@@ -4,8 +4,11 @@ import html
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 URL_VARIABLE = "PROTOMOTIONS_EVAL_WEBHOOK"
 _TIMEOUT = 10.0  # s
+_MAX_RETRIES, _MAX_WAIT = 3, 60.0  # Of a post that is rate-limited. The wait is in seconds, over all retries.
 _MAX_LINES, _MAX_LINE_LENGTH = 40, 500
 _AS_PLAIN_TEXT = {"mrkdwn": False, "parse": "none", "link_names": False, "unfurl_links": False, "unfurl_media": False}
 # Servers that only imitate Slack ignore those switches, and would act on @all, a URL or [text](target).
@@ -69,13 +73,37 @@ def notify(lines: Sequence[str], report: str | Path | None = None) -> bool:
         shown.append(f"Report: {user_path(report).absolute()}")
     text = "\n".join(map(_as_text, shown))
     try:
-        with _quiet(), httpx.stream("POST", url, json={"text": text} | _AS_PLAIN_TEXT, timeout=_TIMEOUT) as reply:
-            problem = None if reply.is_success else f"status {reply.status_code}"
+        reply = _post(url, {"text": text} | _AS_PLAIN_TEXT)
+        problem = None if reply.is_success else f"status {reply.status_code}"
     except Exception as error:  # Its message may quote the URL, and so may the server's reply.
         problem = type(error).__name__
     if problem is not None:
         _log.warning("the webhook was not posted (%s); check %s. No result is affected.", problem, URL_VARIABLE)
     return problem is None
+
+
+def _post(url: str, message: dict[str, object]) -> httpx.Response:
+    """Returns the last reply, without its body. Only status 429 is retried, since it says that nothing was posted."""
+    waited = 0.0
+    for retry in range(_MAX_RETRIES + 1):
+        with _quiet(), httpx.stream("POST", url, json=message, timeout=_TIMEOUT) as reply:
+            if reply.status_code != HTTPStatus.TOO_MANY_REQUESTS or retry == _MAX_RETRIES:
+                break
+        wait = _seconds_asked(reply.headers.get("retry-after", ""), default=2.0**retry)
+        if (waited := waited + wait) > _MAX_WAIT:
+            break
+        time.sleep(wait)
+    return reply
+
+
+def _seconds_asked(retry_after: str, default: float) -> float:
+    """The header is a number of seconds or a date (RFC 9110, section 10.2.3). Some servers add a fraction."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(retry_after):
+            return max(mktime_tz(date) - time.time(), 0.0)
+    return default
 
 
 def _as_text(line: str) -> str:
