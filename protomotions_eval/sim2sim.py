@@ -1,6 +1,7 @@
 """One policy on several simulators, and the clips on which they disagree."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from protomotions_eval.results.files import as_csv, prepare_folder
 from protomotions_eval.results.ownership import check_replaceable, refuse_inputs
 from protomotions_eval.results.publishing import check_folder, publish_together
 from protomotions_eval.results.result import Episodes, Result
-from protomotions_eval.results.terminal import cap_note, console, progress_bar
+from protomotions_eval.results.terminal import cap_note, console, count_and_list, interval_text, progress_bar
 from protomotions_eval.scoring import ScoreConfig, Scorer, open_inputs
 from protomotions_eval.sim import SimConfig, choose_device, isaaclab
 
@@ -122,11 +123,11 @@ def sim_to_sim(
 
 
 def print_sim_to_sim(comparison: SimToSim) -> None:
-    summary, columns, out = comparison.summary(), comparison.columns(), console()
+    summary, out = comparison.summary(), console()
     scores = Table("Simulator", "Success", "95% interval", "Progress", "joint_error", box=box.SIMPLE_HEAD)
     for sim, result in comparison.results.items():
         own = result.summary()
-        interval, error = "{:.1%} to {:.1%}".format(*own["success_interval_95"]), own["metrics"]["joint_error"]["mean"]
+        interval, error = interval_text(own["success_interval_95"]), own["metrics"]["joint_error"]["mean"]
         shares = f"{own['success_rate']:.1%}", interval, f"{own['progress']:.1%}"
         scores.add_row(sim, *shares, "-" if error is None else f"{error:.4g} rad")
     count, total = summary["num_differing"], summary["num_evaluated"]
@@ -138,18 +139,33 @@ def print_sim_to_sim(comparison: SimToSim) -> None:
     if not count:
         return
 
-    def verdict(sim: str, row: int) -> str:
-        failure, steps = columns[f"failure/{sim}"][row], columns[f"steps/{sim}"][row]
-        return f"{failure} after {steps:,}/{columns['steps_total'][row]:,} steps" if failure else "success"
-
-    clips = Table("Clip", "Repeat", *comparison.results, box=box.SIMPLE_HEAD)
+    # A clip has one row, however many repeats it has. Those whose success rates differ most come first.
+    results, episodes = list(comparison.results.values()), first.episodes
+    successes = np.array([np.bincount(episodes.motion_ids, result.episodes.primary.success) for result in results])
+    gaps = np.ptp(successes, axis=0)
+    differing = sorted(dict.fromkeys(episodes.motion_ids[comparison.differing]), key=lambda clip: -gaps[clip])
+    clips = Table("Clip", *comparison.results, box=box.SIMPLE_HEAD)
     clips.columns[0].overflow = "fold"
-    for row in range(min(count, _ROWS_ON_SCREEN)):
-        verdicts = (verdict(sim, row) for sim in comparison.results)
-        clips.add_row(str(columns["clip"][row]), str(columns["repeat"][row]), *verdicts)
+    for clip in differing[:_ROWS_ON_SCREEN]:
+        rows = np.flatnonzero(episodes.motion_ids == clip)
+        clips.add_row(episodes.clips[rows[0]].name, *(_verdict(result.episodes, rows) for result in results))
     out.print(clips)
-    if count > _ROWS_ON_SCREEN:
-        out.print(f"{TABLE} has the other {count - _ROWS_ON_SCREEN:,}.")
+    if len(differing) > _ROWS_ON_SCREEN:
+        out.print(f"{TABLE} has the other {counted(len(differing) - _ROWS_ON_SCREEN, 'clip')}.")
+    fragile = {clip for result in results for clip in result.fragile_clips}
+    if names := [clip.name for clip in comparison.differing_clips if clip in fragile]:
+        out.print(f"Fragile clips, whose repeats also differ within one simulator: {count_and_list(names)}")
+
+
+def _verdict(episodes: Episodes, rows: np.ndarray) -> str:
+    """Describes one clip's episodes on one simulator. Of several, it names the most common failure."""
+    verdicts, row = episodes.primary, rows[0]
+    if len(rows) > 1:
+        failures = Counter(filter(None, verdicts.failure[rows].tolist())).most_common(1)
+        tally = f"{verdicts.success[rows].sum():,}/{len(rows):,} succeed"
+        return f"{tally} ({failures[0][0]})" if failures else tally
+    failure = verdicts.failure[row]
+    return f"{failure} after {verdicts.steps[row]:,}/{episodes.clip_steps[row]:,} steps" if failure else "success"
 
 
 def _on(sim: str, options: ScoreConfig) -> ScoreConfig:

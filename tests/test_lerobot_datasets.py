@@ -142,7 +142,7 @@ def test_tokens_are_recorded_as_given_and_not_taken_for_poses(tmp_path, width, l
 def test_a_trackers_dataset_has_its_observations_actions_and_poses(tmp_path, monkeypatch, steps_per_look):
     monkeypatch.setitem(STEPS_PER_LOOK, "cpu", steps_per_look)  # A GPU's, where an env changes jobs between looks.
     policy, clips = mlp_policy(), mixed_clips(5)
-    expected = pe.score(policy, clips, sim="mujoco", save_rollouts=tmp_path / "played.motionlib")
+    expected = pe.score(policy, clips, sim="mujoco", repeats=1, save_rollouts=tmp_path / "played.motionlib")
     recorded = record_tracker(policy, clips, out=tmp_path / "set", sim="mujoco", num_envs=2)
     assert rows(recorded.result) == rows(expected)
 

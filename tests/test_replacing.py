@@ -164,6 +164,7 @@ def test_replay_replaces_our_videos_and_no_others(tmp_path, capsys, results, no_
     video = tmp_path / "video.mp4"
     write_video(video, np.zeros((2, 16, 16, 3), np.uint8), 25)
     check_video_replaceable(video)
+    check_video_replaceable(next(RELEASED.parent.glob("0.2.0/results/media/*.mp4")))
     encode(video, (360, 640))
     check_video_replaceable(video)
 

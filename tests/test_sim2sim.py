@@ -4,17 +4,20 @@ import csv
 import errno
 import itertools
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.scoring import Scorer
-from protomotions_eval.sim2sim import sim_to_sim
+from protomotions_eval.sim2sim import SimToSim, print_sim_to_sim, sim_to_sim
 from tests.clip_writers import write_npz
-from tests.helpers import swaying
+from tests.helpers import mlp_policy, swaying
 from tests.policy_writers import mjlab_export
 from tests.test_mishaps import SCORE, contents
 
@@ -26,10 +29,10 @@ def test_it_keeps_each_result_and_lists_the_clips_whose_verdicts_differ(tmp_path
     for clip in [swaying(0, 4, name="=[b]close"), swaying(1, 6, rise=9.0), swaying(2, 1)]:
         write_npz(clip, clips / f"{clip.name}.npz")
     (policy, _), out = mjlab_export(tmp_path), tmp_path / "out"
-    command = ["sim2sim", str(policy), "--motions", str(clips), "--out", str(out)]
+    command = ["sim2sim", str(policy), "--motions", str(clips), "--repeats", "1", "--out", str(out)]
 
     # The engines agree so closely that only a limit between their two errors on a clip parts their verdicts.
-    alone = {sim: pe.score(policy, clips, sim=sim, out=tmp_path / sim) for sim in SIMS}
+    alone = {sim: pe.score(policy, clips, sim=sim, repeats=1, out=tmp_path / sim) for sim in SIMS}
     assert main(command) == 0
     assert "differ on 0 of 3 episodes" in capsys.readouterr().out
     for sim in SIMS:
@@ -50,6 +53,25 @@ def test_it_keeps_each_result_and_lists_the_clips_whose_verdicts_differ(tmp_path
     assert [clip.name for clip in pe.load_motions(out / "differing_clips.txt").clips] == ["=[b]close"]
     rates = json.loads((out / "sim2sim.json").read_text())["success_rates"]
     assert rates[passing] - rates[failing] == pytest.approx(1 / 3)
+
+
+def test_the_screen_has_one_row_for_a_clip_of_many_repeats(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    clips = [swaying(i, 2, name=name) for i, name in enumerate(["chancy", "same", "worse\x1b[2J"])]
+    result = pe.score(mlp_policy(), clips, sim="mujoco", repeats=10)
+
+    def failing(*rows):
+        failure = np.where(np.isin(np.arange(30), rows), "anchor_ori", "")
+        verdicts = {"tracking": replace(result.episodes.primary, failure=failure)}
+        return replace(result, episodes=replace(result.episodes, verdicts=verdicts))
+
+    print_sim_to_sim(SimToSim({"mujoco": failing(0, 1), "warp": failing(2, 3, *range(20, 30))}))
+    lines = [re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines() if line.strip()]
+    assert lines[-3:] == [
+        [r"worse\x1b[2J", "10/10 succeed", "0/10 succeed (anchor_ori)"],
+        ["chancy", "8/10 succeed (anchor_ori)", "8/10 succeed (anchor_ori)"],
+        ["Fragile clips, whose repeats also differ within one simulator: 1 (chancy)"],
+    ]
 
 
 @pytest.mark.parametrize(

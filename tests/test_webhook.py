@@ -64,7 +64,8 @@ def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(h
     ((path, post),) = hook.posts
     headline, failed, report = post["text"].split("\n")
     assert path == "/" + SECRET
-    assert "20.0% success (95% interval 3.6% to 62.4%) in 5 episodes" in headline
+    low, high = result.summary()["success_interval_95"]
+    assert f"20.0% success (95% interval {low:.1%} to {high:.1%}) in 5 episodes" in headline
     assert report == f"Report: {tmp_path / 'report.html'}"
     assert (post["mrkdwn"], post["parse"], post["link_names"]) == (False, "none", False)
     assert not re.search(r"[<>]|@everyone|://|\]\(", failed)

@@ -37,9 +37,13 @@ def record_tracker(
     progress: bool = False,
     **settings: Any,
 ) -> Recorded:
-    """Plays clips as `score` does, and writes the successful episodes as a LeRobotDataset in the new folder `out`."""
+    """Plays clips as `score` does, and writes the successful episodes as a LeRobotDataset in the new folder `out`.
+
+    `repeats` defaults to 1, since a score's further repeats would fill the dataset with near copies.
+    """
     with drafting(out) as draft:
         policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
+        options = options.model_copy(update={"repeats": options.repeats or 1})
         if (fps := policy.contract.control_fps) % 1:
             raise InputError(f"the policy runs at {fps:g} Hz, and LeRobot takes only a whole number of frames a second")
         evaluator = _RecordingEvaluator(Scorer(motion_lib, options).evaluator(policy).agent, options, draft)
