@@ -1,7 +1,6 @@
 """Score each new checkpoint in a trainer's folder, write TensorBoard curves and name the best."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     def report(path: Path, error: InputError) -> None:
         broken.add(path)
-        print("not scored:", error, file=sys.stderr, flush=True)
+        console(stderr=True).print(f"not scored: {error}")
 
     own = {"out": arguments.out, "pattern": arguments.pattern, "once": arguments.once, "interval": arguments.interval}
     settings = overrides(arguments, *own, "run", "on_scored", "on_broken")

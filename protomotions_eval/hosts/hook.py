@@ -22,7 +22,7 @@ from protomotions_eval.hosts.live_env import clip_of_runner, contract_of_runner
 from protomotions_eval.hosts.sampling import Sampling
 from protomotions_eval.motions import Motions
 from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.contract_files import load_contract
+from protomotions_eval.policies.contract_files import choose_contract
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.result import Result
 from protomotions_eval.scoring import ScoreConfig, open_inputs
@@ -68,19 +68,15 @@ def hook_rsl_rl(
     stated = HookConfig.load(config, settings)
     if stated.isaac_scene is not None:
         raise InputError("the hook evaluates on an env of its own, so that training's is untouched; remove isaac_scene")
-    if not isinstance(contract, Contract):
-        source = contract or stated.contract
-        own = partial(contract_of_runner, runner)
-        contract = own() if source is None else load_contract(source, own)
+    contract, contract_source, _ = choose_contract(contract or stated.contract, partial(contract_of_runner, runner))
     if motions is None and stated.motions is None:
         motions = clip_of_runner(runner)
     if stated.device is None and stated.sim != "mujoco":
         settings["device"] = str(runner.device)
 
     actor, fabric = ActorCopy(runner.alg.get_policy()), cast("Fabric", _RunnerAsFabric(runner))
-    policy, motion_lib, options = open_inputs(
-        HookConfig, Policy(actor, contract), motions, config, settings | {"contract": None}
-    )
+    policy = Policy(actor, contract, contract_source=contract_source)
+    _, motion_lib, options = open_inputs(HookConfig, policy, motions, config, settings | {"contract": None})
     episodes_per_rank = -(-len(motion_lib) * options.repeats_for(len(motion_lib)) // fabric.world_size)
     with _warp_settings_kept():
         robot, modes = options.load_robot(), [options.mode]

@@ -5,17 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from motion_lib.errors import InputError, blamed_on
-from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.contract_files import BUILT_IN, SourcedContract, contract_of_run
 from protomotions_eval.policies.foreign_yaml import Settings
 from protomotions_eval.policies.run_params import contract_from_live_env, env_of_run, trained_clip
 
 
-def contract_of_runner(runner: Any) -> Contract:
-    return sourced_contract_of_runner(runner).contract
-
-
-def sourced_contract_of_runner(runner: Any) -> SourcedContract:
+def contract_of_runner(runner: Any) -> SourcedContract:
     """The live env goes before the run's files: every rank has it, and it knows the order of its joints."""
     if (settings := _live_settings(runner.env)) is not None:
         groups, joints = runner.alg.get_policy().obs_groups, runner.env.unwrapped.scene["robot"].joint_names

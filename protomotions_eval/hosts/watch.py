@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
+from motion_lib.wording import printable
 from protomotions_eval.env.tracking import check_contract
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.hosts.checkpoints import PATTERNS, check_pattern, find_checkpoints, iteration_of, stamp_of
@@ -37,7 +38,9 @@ def watch(
     once: bool = False,
     interval: float = 2.0,
     on_scored: Callable[[Scored, Scoreboard], None] = lambda scored, board: None,
-    on_broken: Callable[[Path, InputError], None] = lambda path, error: _log.warning("not scored: %s", error),
+    on_broken: Callable[[Path, InputError], None] = lambda path, error: _log.warning(
+        "not scored: %s", printable(str(error))
+    ),
     config: str | Path | None = None,
     **settings: Any,
 ) -> Scoreboard:
@@ -82,7 +85,7 @@ def watch(
             hint = "" if below is None else f" ({below} has checkpoints)"
             if once:
                 raise InputError(f"{nothing}; check the path or pass --pattern{hint}")
-            _log.warning("%s yet; waiting%s", nothing, hint)
+            _log.warning(printable(f"{nothing} yet; waiting{hint}"))
         while (waiting := watcher.new_among(found)) or not once:
             sleep(interval)
             unsettled = [path for path, stamp in waiting.items() if not watcher.take(path, stamp)]

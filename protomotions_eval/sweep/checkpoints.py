@@ -23,7 +23,8 @@ _LABEL = re.compile(rf"\w[\w.+-]{{0,{_MAX_LABEL - 1}}}(?<!\.json)(?<!\.html)(?<!
 def locate(place: str | Path) -> str:
     """A place that means the same to a worker in another directory.
 
-    Links stay, since a run's settings are looked for beside the link. A URL that holds a secret is refused.
+    Links stay, since a run's settings are looked for beside the link as well as beside its target. A URL that holds a
+    secret is refused.
     """
     if is_url(place):
         return ",".join(Link(url).url for url in str(place).split(","))

@@ -64,6 +64,7 @@ def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
                 f"pass --contract with a YAML file that gives {', '.join(_SETTINGS[key] for key in missing)}"
             )
     decoder = load_policy(path, chosen)
+    decoder.contract_source = "the decoder's metadata" if contract is None else f"the file {Path(contract).name}"
     decoder.module, decoder.context_size = _TokenFirst(decoder.module, joints), LATENT_SIZE
     return decoder
 
