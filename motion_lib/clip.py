@@ -74,6 +74,11 @@ def link_positions(qpos: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return qpos[:, None, :3] + offsets @ root_rotation(qpos).as_matrix().mT
 
 
+def spread_frames(frames: int, count: int) -> np.ndarray:
+    """The indexes of up to `count` evenly spaced frames, from the first to the last."""
+    return np.unique(np.linspace(0, frames - 1, count).astype(int))
+
+
 def check_fps(fps: float) -> None:
     if not MIN_FPS <= fps <= MAX_FPS:
         raise InputError(f"the frame rate is {fps:g}; expected {MIN_FPS:g} to {MAX_FPS:g} frames a second")

@@ -8,6 +8,7 @@ import numpy as np
 from motion_lib.clip import Clip, check_fps, check_frames
 from motion_lib.errors import InputError
 from motion_lib.evidence import (
+    QUAT_ORDERS,
     BodyProof,
     FloorProof,
     as_wxyz,
@@ -18,6 +19,7 @@ from motion_lib.evidence import (
 )
 from motion_lib.formats.recording import MAX_CLIP_BYTES, Recording, bare
 from motion_lib.options import QuatOrder, ReadOptions, Source, Stated
+from motion_lib.placement import check_has_root_position, check_placement
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, JointOrder, Skeleton
 
 _STORED, _STATED, _BY_FORMAT, _BY_BODIES, _BY_FLOOR = "stored", "stated", "format", "bodies", "floor"
@@ -47,6 +49,7 @@ def interpret(recording: Recording, source: Source, options: ReadOptions) -> Int
     rows, recording = _trimmed(recording, stated)
     check_frames(rows)
     fps = _fps(recording, stated)
+    check_has_root_position(recording.root_pos)
 
     proof: BodyProof | None = _NO_PROOF
     if recording.body_pos is not None and recording.body_pos.shape[1] >= _MIN_BODIES:
@@ -54,6 +57,9 @@ def interpret(recording: Recording, source: Source, options: ReadOptions) -> Int
     joint_order = _joint_order(recording, source, proof, rows[:, ROOT_QPOS:], skeleton)
     stored_columns = np.array(joint_columns(skeleton, joint_order.value))
     rows[:, ROOT_QPOS:] = rows[:, ROOT_QPOS + stored_columns]
+    # Before the floor is asked for the quaternion order, which it cannot show of a motion that is not on it.
+    known = recording.quat_order if recording.is_quat_order_certain else (proof or _NO_PROOF).quat_order
+    check_placement([as_wxyz(rows, order) for order in QUAT_ORDERS if known in (None, order)], skeleton)
     quat_order = _quat_order(recording, source, proof or _NO_PROOF, rows, fps.value, skeleton)
 
     kept = np.array([skeleton.joint_names.index(name) for name in options.skeleton.joint_names])
@@ -65,7 +71,7 @@ def interpret(recording: Recording, source: Source, options: ReadOptions) -> Int
         Clip(recording.name or source.path.stem, qpos, fps.value, qvel, source.path),
         f"{recording.format}, {fps.value:.5g} fps ({fps.basis}), {quat_order.value} ({quat_order.basis}), {joints}",
         Stated(
-            trim_start=stated.trim_start or None,
+            trim_start=stated.trim_start,
             trim_end=stated.trim_end or None,
             **{key: value for key, (value, basis) in settled.items() if basis == _STATED},
         ),
@@ -113,12 +119,23 @@ def _trimmed(recording: Recording, stated: Stated) -> tuple[np.ndarray, Recordin
 
 
 def _fps(recording: Recording, stated: Stated) -> _Settled[float]:
-    fps = stated.fps if recording.fps is None else recording.fps
-    if fps is None:
+    clock = recording.clock
+    if recording.fps is not None:
+        settled = _Settled(recording.fps, _STORED)
+    elif stated.fps is not None:
+        settled = _Settled(stated.fps, _STATED)
+    elif clock is not None:
+        settled = _Settled(clock.fps, _STORED)
+    else:
         kind = "a CSV" if "CSV" in recording.format else "it"
         raise InputError(f"{kind} stores no frame rate; pass --fps (G1 Moves: 60, LAFAN1, Kimodo: 30, BONES-SEED: 120)")
-    check_fps(fps)
-    return _Settled(fps, _STATED if recording.fps is None else _STORED)
+    check_fps(settled.value)
+    if clock is not None and not clock.agrees_with(settled.value):
+        fix = "leave out --fps, or set fps for it in a manifest" if settled.basis == _STATED else "correct one of them"
+        raise InputError(
+            f"its time column gives {clock.fps:g} fps and the {settled.basis} rate is {settled.value:g} fps; {fix}"
+        )
+    return settled
 
 
 def _joint_order(

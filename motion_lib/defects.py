@@ -1,11 +1,13 @@
 """Faults of a clip that a score would otherwise blame on the policy."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from motion_lib.clip import Clip, link_positions, root_rotation
+from motion_lib.glitches import find_start_glitch
 from motion_lib.skeleton import ROOT_QPOS, Skeleton
 
 _SUDDEN_SPEED = 6.0  # m/s
@@ -13,14 +15,30 @@ _SUDDEN_TURN = 12.0  # rad/s
 _LIMIT_SLACK = 0.05  # rad
 _MAX_JOINT_SPEED = 37.0  # rad/s, the G1's fastest motor.
 _MAX_DEPTH = 0.01  # m, for a link's origin. An ankle that deep has its sole 4.5 cm under.
-_MAX_CLEARANCE = 0.15  # m
+_MAX_CLEARANCE = 0.1  # m, for the lowest origin. An ankle that high has its sole 6.5 cm up.
 _FLOOR_INTERVAL = 0.1  # s. Kinematics on every frame would take longer than reading the file.
 
 
 class Defect(NamedTuple):
     kind: str
-    """teleport, joint_limit, joint_speed, under_floor or floating."""
+    """start_glitch, teleport, joint_limit, joint_speed, under_floor or floating."""
     detail: str
+
+
+def without_start_glitch(clip: Clip, skeleton: Skeleton, trim_start: int | None) -> tuple[Clip, tuple[Defect, ...]]:
+    """The clip as it is to be played, and its defects.
+
+    Args:
+        trim_start: The frames that the user has had dropped, after which no more are. None: those of a glitch are.
+    """
+    glitch, first_frame = find_start_glitch(clip), trim_start or 0
+    if glitch is None:
+        return clip, find_defects(clip, skeleton, first_frame)
+    detail = f"{glitch.what} before frame {first_frame + glitch.frame}"
+    if trim_start is None:
+        first_frame, detail = glitch.frame, f"{detail}, so the clip is played from that frame"
+        clip = replace(clip.window(first_frame, len(clip.qpos)), name=clip.name, source=clip.source)
+    return clip, (Defect("start_glitch", detail), *find_defects(clip, skeleton, first_frame))
 
 
 def find_defects(clip: Clip, skeleton: Skeleton, first_frame: int = 0) -> tuple[Defect, ...]:

@@ -5,18 +5,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from motion_lib.clip import link_positions
+from motion_lib.clip import link_positions, spread_frames
 from motion_lib.options import QuatOrder
-from motion_lib.skeleton import ROOT_QPOS, JointOrder, Skeleton
+from motion_lib.skeleton import ANKLE_HEIGHT, ROOT_QPOS, JointOrder, Skeleton
 
-_QUAT_ORDERS: tuple[QuatOrder, ...] = ("xyzw", "wxyz")
+QUAT_ORDERS: tuple[QuatOrder, ...] = ("xyzw", "wxyz")
 _JOINT_ORDERS: tuple[JointOrder, ...] = ("mujoco", "isaac")
 # On 64 real clips the wrong quaternion order was at least 4 times less plausible, and on one-second
 # windows of them it never won.
 _DECISIVE_RATIO = 2.0
 
 _FLOOR_FRAMES = 48
-_ANKLE_HEIGHT = 0.035  # m, the lowest link of a robot that stands.
 _SLIP_INTERVAL = 0.1  # s
 _SLIP_WEIGHT = 0.2  # s, turns a speed into a distance.
 _FLOOR_NOISE = 0.02  # m
@@ -63,28 +62,28 @@ def prove_by_floor(rows: np.ndarray, fps: float, skeleton: Skeleton) -> FloorPro
     Uprightness would not do: the wrong order can look upright, and a crawling clip does not.
     """
     gap = max(1, min(round(fps * _SLIP_INTERVAL), len(rows) - 1))
-    first = _spread(len(rows) - gap, _FLOOR_FRAMES)
+    first = spread_frames(len(rows) - gap, _FLOOR_FRAMES)
     sample = rows[np.concatenate([first, first + gap])]
     offsets = skeleton.link_offsets(sample[:, ROOT_QPOS:])
-    readings = [link_positions(as_wxyz(sample, order), offsets) for order in _QUAT_ORDERS]
+    readings = [link_positions(as_wxyz(sample, order), offsets) for order in QUAT_ORDERS]
     if _differ_only_in_heading(*readings):
         return FloorProof("xyzw")
     scores = np.array([_implausibility(link_pos, gap / fps) for link_pos in readings])
     if not _is_decisive(scores):
         return FloorProof(None)
-    return FloorProof(_QUAT_ORDERS[scores.argmin()], bool(scores.min() < _AT_REST))
+    return FloorProof(QUAT_ORDERS[scores.argmin()], bool(scores.min() < _AT_REST))
 
 
 def prove_by_bodies(
     rows: np.ndarray, body_pos: np.ndarray, in_root_frame: bool, skeleton: Skeleton
 ) -> BodyProof | None:
     """The orders under which kinematics lead to the stored positions [frames, bodies, 3]. None: no orders do."""
-    frames = _spread(len(rows), _BODY_FRAMES)
+    frames = spread_frames(len(rows), _BODY_FRAMES)
     sample, stored = rows[frames], body_pos[frames].astype(np.float64)
-    gaps = np.empty((len(_QUAT_ORDERS), len(_JOINT_ORDERS), len(frames)))
+    gaps = np.empty((len(QUAT_ORDERS), len(_JOINT_ORDERS), len(frames)))
     for j, joint_order in enumerate(_JOINT_ORDERS):
         offsets = skeleton.link_offsets(sample[:, ROOT_QPOS:][:, joint_columns(skeleton, joint_order)])
-        for q, quat_order in enumerate(_QUAT_ORDERS):
+        for q, quat_order in enumerate(QUAT_ORDERS):
             gaps[q, j] = _gaps(
                 offsets if in_root_frame else link_positions(as_wxyz(sample, quat_order), offsets), stored
             )
@@ -95,7 +94,7 @@ def prove_by_bodies(
     scores = gaps[..., sound].mean(axis=-1) + _BODY_NOISE
     by_quat, by_joints = scores.min(axis=1), scores.min(axis=0)
     return BodyProof(
-        _QUAT_ORDERS[by_quat.argmin()] if _is_decisive(by_quat) else None,
+        QUAT_ORDERS[by_quat.argmin()] if _is_decisive(by_quat) else None,
         _JOINT_ORDERS[by_joints.argmin()] if _is_decisive(by_joints) else None,
     )
 
@@ -109,10 +108,6 @@ def order_within_limits(joint_pos: np.ndarray, skeleton: Skeleton) -> JointOrder
 
 def _is_decisive(scores: np.ndarray) -> bool:
     return bool(scores.max() >= _DECISIVE_RATIO * scores.min())
-
-
-def _spread(frames: int, count: int) -> np.ndarray:
-    return np.unique(np.linspace(0, frames - 1, count).astype(int))
 
 
 def _gaps(links: np.ndarray, bodies: np.ndarray) -> np.ndarray:
@@ -132,7 +127,7 @@ def _implausibility(link_pos: np.ndarray, interval: float) -> float:
     """In metres. The second half of `link_pos` [2 * frames, links, 3] is the first half, `interval` s later."""
     before, after = np.split(link_pos, 2)
     lowest = np.arange(len(before)), before[..., 2].argmin(axis=1)
-    floor_gap = np.abs(before[lowest][:, 2] - _ANKLE_HEIGHT).mean()
+    floor_gap = np.abs(before[lowest][:, 2] - ANKLE_HEIGHT).mean()
     slip = np.linalg.norm(after[lowest] - before[lowest], axis=1).mean() / interval
     return float(_FLOOR_NOISE + floor_gap + _SLIP_WEIGHT * slip)
 

@@ -2,18 +2,19 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from motion_lib.clip import Clip
-from motion_lib.defects import Defect, find_defects
+from motion_lib.defects import Defect, without_start_glitch
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.options import Entry
+from motion_lib.placement import check_placement
 from motion_lib.skeleton import ROOT_QPOS, Skeleton
 
 # Recentring leaves rounding noise near 1e-14 m, and chaotic dynamics would turn its last bit into another verdict.
@@ -47,8 +48,7 @@ class StoredClip(NamedTuple):
     @classmethod
     def of(cls, clip: Clip, fps: float, defects: tuple[Defect, ...] = ()) -> Self:
         qpos, qvel = _stored_frames(clip, fps)
-        digest = hashlib.sha256(qpos.tobytes() + (b"" if qvel is None else qvel.tobytes())).hexdigest()
-        return cls(ClipInfo(clip.name, digest, clip.source, (), defects), qpos, qvel)
+        return cls(ClipInfo(clip.name, frames_digest(qpos, qvel), clip.source, (), defects), qpos, qvel)
 
 
 class Tables(NamedTuple):
@@ -61,13 +61,18 @@ class Tables(NamedTuple):
     weights: np.ndarray
 
 
+Frames = tuple[np.ndarray, np.ndarray]
+"""The `qpos` and `qvel` of a library."""
+
+
 class MotionLib:
     """Clips resampled to `fps`, moved to start at the origin and packed end to end.
 
     A clip's motion id is its place in name order, so the order in which clips are given changes nothing.
 
     Args:
-        skeleton: The robot on which to look for defects in a `Clip`. None: they are not looked for.
+        skeleton: The robot on which a `Clip` is checked as a file's would be, for defects and a glitch at its start.
+            None: it is taken as it is.
 
     Attributes:
         qpos: float32 [all frames, 7 + joints].
@@ -76,11 +81,14 @@ class MotionLib:
         steps: [clips], control steps to play each clip, one less than its frames.
         weights: float64 [clips], initial sampling weights. Duplicates share the largest of theirs.
         skipped: Why each file that the user chose to go on without could not be used.
-        file: The packed library whose frames these are, mapped and not read. None: they are in memory.
+        file: The packed library that this is the whole of. Its frames are read and checked when first used.
+        inputs: Every file that was given for this library, also those whose clips were left out.
     """
 
     skipped: tuple[str, ...] = ()
     file: Path | None = None
+    inputs: tuple[Path, ...] = ()
+    _frames: Frames | Callable[[], Frames]
 
     def __init__(self, clips: Iterable[Clip | StoredClip], fps: float, skeleton: Skeleton | None = None) -> None:
         stored = (clip if isinstance(clip, StoredClip) else _store(clip, fps, skeleton) for clip in clips)
@@ -88,21 +96,47 @@ class MotionLib:
         if len({qpos.shape[1] for qpos in poses}) > 1:
             raise InputError("the clips differ in their number of joints; give clips of one robot")
         no_qvel = np.empty((0, poses[0].shape[1] - 1), np.float32)
-        tables = Tables(
-            qpos=np.concatenate(poses),
-            qvel=np.concatenate([no_qvel if qvel is None else qvel for qvel in velocities]),
-            steps=np.array([len(qpos) - 1 for qpos in poses]),
-            has_qvel=np.array([qvel is not None for qvel in velocities]),
-            weights=np.array(weights, np.float64),
-        )
-        self._adopt(infos, tables, fps)
+        frames = np.concatenate(poses), np.concatenate([no_qvel if qvel is None else qvel for qvel in velocities])
+        steps, has_qvel = np.array([len(qpos) - 1 for qpos in poses]), np.array([it is not None for it in velocities])
+        self._adopt(infos, frames, steps, has_qvel, np.array(weights, np.float64), fps)
 
     @classmethod
     def from_tables(cls, clips: Sequence[ClipInfo], tables: Tables, fps: float) -> Self:
-        """Takes the `tables` of an earlier library as they are, so that mapped frames stay on disk."""
+        """Takes the `tables` of an earlier library as they are, without a copy."""
         library = cls.__new__(cls)
-        library._adopt(clips, tables, fps)
+        library._adopt(clips, (tables.qpos, tables.qvel), tables.steps, tables.has_qvel, tables.weights, fps)
         return library
+
+    @classmethod
+    def deferred(
+        cls,
+        clips: Sequence[ClipInfo],
+        read_frames: Callable[[], Frames],
+        steps: np.ndarray,
+        has_qvel: np.ndarray,
+        weights: np.ndarray,
+        fps: float,
+    ) -> Self:
+        """A library that calls `read_frames` once, when its frames are first needed."""
+        library = cls.__new__(cls)
+        library._adopt(clips, read_frames, steps, has_qvel, weights, fps)
+        return library
+
+    @property
+    def qpos(self) -> np.ndarray:
+        return self._loaded_frames()[0]
+
+    @property
+    def qvel(self) -> np.ndarray:
+        return self._loaded_frames()[1]
+
+    @property
+    def tables(self) -> Tables:
+        return Tables(self.qpos, self.qvel, self.steps, self.qvel_starts >= 0, self.weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets the frames themselves, since it cannot read from this one's open file."""
+        return vars(self) | {"_frames": self._loaded_frames()}
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -123,12 +157,36 @@ class MotionLib:
         """SHA-256 of the set of clips, whatever their names."""
         return hashlib.sha256("".join(sorted(clip.digest for clip in self.clips)).encode()).hexdigest()
 
-    def _adopt(self, clips: Sequence[ClipInfo], tables: Tables, fps: float) -> None:
-        self.clips, self.tables, self.fps = list(clips), tables, fps
-        self.qpos, self.qvel, self.steps, has_qvel, self.weights = tables
-        frames = self.steps + 1
-        self.starts = np.cumsum(frames) - frames
-        self.qvel_starts = np.where(has_qvel, np.cumsum(frames * has_qvel) - frames, -1)
+    def _loaded_frames(self) -> Frames:
+        if callable(self._frames):
+            self._frames = self._frames()
+        return self._frames
+
+    def _adopt(
+        self,
+        clips: Sequence[ClipInfo],
+        frames: Frames | Callable[[], Frames],
+        steps: np.ndarray,
+        has_qvel: np.ndarray,
+        weights: np.ndarray,
+        fps: float,
+    ) -> None:
+        self._frames = frames
+        self.clips, self.steps, self.weights, self.fps = list(clips), steps, weights, fps
+        self.starts, self.qvel_starts = first_rows(steps, has_qvel)
+
+
+def first_rows(steps: np.ndarray, has_qvel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each clip's first row in `qpos` and in `qvel` (-1: it has none), for clips that are laid end to end."""
+    frames = steps + 1
+    return np.cumsum(frames) - frames, np.where(has_qvel, np.cumsum(frames * has_qvel) - frames, -1)
+
+
+def frames_digest(qpos: np.ndarray, qvel: np.ndarray | None) -> str:
+    digest = hashlib.sha256(np.ascontiguousarray(qpos).data)
+    if qvel is not None:
+        digest.update(np.ascontiguousarray(qvel).data)
+    return digest.hexdigest()
 
 
 def distinct(clips: Iterable[StoredClip]) -> list[StoredClip]:
@@ -147,7 +205,9 @@ def _store(clip: Clip, fps: float, skeleton: Skeleton | None) -> StoredClip:
             return StoredClip.of(clip, fps)
         if (joints := clip.qpos.shape[1] - ROOT_QPOS) != len(skeleton.joint_names):
             raise InputError(f"it has {joints} joints and the robot has {len(skeleton.joint_names)}; retarget it")
-        return StoredClip.of(clip, fps, find_defects(clip, skeleton))
+        check_placement([clip.qpos], skeleton)
+        clip, defects = without_start_glitch(clip, skeleton, None)
+        return StoredClip.of(clip, fps, defects)
 
 
 def _merged(twins: list[StoredClip]) -> StoredClip:

@@ -2,6 +2,8 @@
 
 import difflib
 import json
+import os
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +22,8 @@ _MAX_BYTES = 64 * 2**20
 _MAX_DEPTH = 16
 # ProtoMotions' and TWIST2's bookkeeping. ProtoMotions cuts sub_motions when it makes a .motion file, not on loading.
 _NOTES = ("idx", "description", "sub_motions")
+# What a plain line would not give back: control characters, backslashes, and what is stripped from its ends.
+_NEEDS_JSON = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\\]|^[\s"#{\ufeff]|[\s"]$')
 
 Settings = TypeVar("Settings", bound=Stated)
 
@@ -30,37 +34,50 @@ class ClipList(NamedTuple):
 
 
 def read_list(path: Path) -> ClipList:
-    """Relative paths start at the list's folder."""
+    """Relative paths start at the list's folder. It may be empty, as the failures of a perfect score are."""
     check_size(path, _MAX_BYTES)
-    found = _read_lines(path) if path.suffix.lower() == ".txt" else _read_manifest(path)
-    if not found.entries:
-        raise InputError("this list names no clips; add at least one")
-    return found
+    return _read_lines(path) if path.suffix.lower() == ".txt" else _read_manifest(path)
 
 
 def list_line(clip: ClipInfo) -> str:
     """The line of a text list that gives this clip again, without any flag."""
     if clip.source is None:
-        return clip.name
-    settings = {} if clip.entry is None else clip.entry.said()
-    if clip.name != settings.get("clip", clip.source.stem):
-        settings["name"] = clip.name
-    return f"{clip.source}\t{json.dumps(settings)}" if settings else str(clip.source)
+        # The line is a name, which must not be taken for a path and cut down to its stem.
+        file, settings = clip.name, {} if clip.name == Path(clip.name).stem else {"name": clip.name}
+    else:
+        file, settings = str(clip.source), {} if clip.entry is None else clip.entry.said()
+        if clip.name != settings.get("clip", clip.source.stem):
+            settings["name"] = clip.name
+    if _NEEDS_JSON.search(file):
+        return json.dumps({"file": file, **settings})
+    return f"{file}\t{json.dumps(settings)}" if settings else file
 
 
 def _read_lines(path: Path) -> ClipList:
-    """A path a line, and after a tab, if there is any more to say, a manifest's entry as JSON."""
+    """A line is a path, a path with a tab and its settings as JSON, or a JSON object that has the path as `file`."""
     entries = []
     for number, line in enumerate(path.read_text("utf-8-sig", "surrogateescape").splitlines(), start=1):
-        file, _, settings = line.strip().partition("\t")
-        if not file or file.startswith("#"):
+        line = line.strip()
+        if not line or line.startswith("#"):
             continue
         try:
-            fields = dict(json.loads(settings or "{}"))
-        except (ValueError, TypeError, RecursionError):
-            raise InputError(f'line {number}: after a tab, expected settings such as {{"fps": 30}}') from None
-        entries.append((_locate(file.strip('"'), path.parent), _validated(Entry, fields, f"line {number}")))
+            file, fields = _parse_line(line, path.parent)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            expected = 'a path, then optionally a tab and settings such as {"fps": 30}'
+            raise InputError(f"line {number}: expected {expected}") from None
+        entries.append((file, _validated(Entry, fields, f"line {number}")))
     return ClipList(Stated(), entries)
+
+
+def _parse_line(line: str, folder: Path) -> tuple[Path, dict[str, Any]]:
+    if re.match(r'{\s*"', line):
+        fields = dict(json.loads(line))
+        return folder / fields.pop("file"), fields
+    # Release 0.2.0 wrote a tab in a path as it is, so the path ends at the last tab unless the whole line is one.
+    file, _, settings = line.rpartition("\t")
+    if not file or os.path.lexists(folder / line):
+        file, settings = line, "{}"
+    return _locate(file.strip('"\t'), folder), dict(json.loads(settings))
 
 
 def _read_manifest(path: Path) -> ClipList:
@@ -82,8 +99,9 @@ def _read_manifest(path: Path) -> ClipList:
 
 
 def _locate(file: str, folder: Path) -> Path:
-    """A list that was written on Windows has backslashes."""
-    return folder / user_path(file.replace("\\", "/"))
+    """A list that was written on Windows has backslashes between folders, and elsewhere a name may have one."""
+    literal = folder / user_path(file)
+    return literal if "\\" not in file or os.path.lexists(literal) else folder / user_path(file.replace("\\", "/"))
 
 
 def _validated(schema: type[Settings], fields: dict[str, Any], place: str) -> Settings:

@@ -23,7 +23,7 @@ class Stated(BaseModel):
     joint_order: JointOrder | None = None
     """The order of joints, unless the file names them."""
     trim_start: NonNegativeInt | None = None
-    """Frames to drop, at the file's own rate."""
+    """Frames to drop, at the file's own rate. None: those of a glitch at the start, if there is one."""
     trim_end: NonNegativeInt | None = None
 
     def said(self) -> dict[str, Any]:
@@ -55,6 +55,8 @@ class Source:
     """From flags and the top of a manifest. They meet many files, so they only fill in what a file leaves open."""
     is_named: bool = True
     """False for what a folder or a pattern turned up, which need not be a clip."""
+    is_passed_over: bool = False
+    """True for a copy or a rollout of clips that a folder or a pattern turned up. It is reported and not read."""
 
     @property
     def stated(self) -> Entry:

@@ -1,10 +1,18 @@
-"""A whole library in one safetensors file, whose frames are mapped and not read."""
+"""A whole library in one safetensors file.
 
+Opening it reads only the index. Frames are copied out of the file and compared with their clip's digest before they
+are used. They are not mapped, because a map would show whatever is written to the file later.
+"""
+
+import hashlib
 import json
 import math
-from collections.abc import Sequence
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, ValidationError
@@ -12,16 +20,24 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from motion_lib.defects import Defect
-from motion_lib.errors import InputError
-from motion_lib.library import ClipInfo, MotionLib, Tables
+from motion_lib.errors import InputError, blamed_on
+from motion_lib.library import ClipInfo, Frames, MotionLib, StoredClip, Tables, first_rows, frames_digest
 from motion_lib.options import Entry
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
 
 SUFFIX = ".motionlib"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has neither the index's `content` nor the checksum."""
+Content = Literal["clips", "rollouts"]
+"""What a library was written for: reference clips, or what robots did."""
+
 _VERSION_KEY = "motionlib_version"
 _LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 _DTYPES = {"qpos": "<f4", "qvel": "<f4", "steps": "<i8", "has_qvel": "?", "weights": "<f8", "index": "u1"}
+_CHECKSUMMED = ("steps", "has_qvel", "weights", "index")
+_ROWS_PER_TASK = 2**17
+_FIX = "remove it and pack its clips again"
+_WRITERS: dict[Content, str] = {"clips": "`pack`", "rollouts": "save_rollouts"}
 
 
 class _Index(BaseModel):
@@ -31,14 +47,16 @@ class _Index(BaseModel):
     joint_names: tuple[str, ...]
     clips: list[tuple[Any, str, tuple[Any, ...], tuple[Defect, ...], str]]
     """Name, digest, aliases, defects and reading. Pydantic's `str` would refuse a file name that is not Unicode."""
+    content: Content | None = None
 
 
-def save_packed(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
+def save_packed(library: MotionLib, joint_names: Sequence[str], path: Path, content: Content = "clips") -> None:
     """The same clips give the same bytes: no path or date is stored."""
     clips = [(clip.name, clip.digest, clip.aliases, clip.defects, clip.reading) for clip in library.clips]
-    index = json.dumps({"fps": float(library.fps), "joint_names": list(joint_names), "clips": clips})
-    arrays = library.tables._asdict() | {"index": np.frombuffer(index.encode(), np.uint8)}
+    index = {"fps": float(library.fps), "joint_names": list(joint_names), "clips": clips, "content": content}
+    arrays = library.tables._asdict() | {"index": np.frombuffer(json.dumps(index).encode(), np.uint8)}
     tensors = {name: np.ascontiguousarray(array, _DTYPES[name]) for name, array in arrays.items()}
+    tensors["checksum"] = _checksum(tensors)
     # safetensors makes a file that only its owner can read. A library is shared like any other file.
     path.touch()
     usual_mode = path.stat().st_mode
@@ -51,51 +69,149 @@ def save_packed(library: MotionLib, joint_names: Sequence[str], path: Path) -> N
 
 def open_packed(path: Path) -> tuple[MotionLib, tuple[str, ...]]:
     """The library, and the names of its joints."""
-    try:
-        arrays = _map_arrays(path)
-        index = _Index.model_validate(json.loads(arrays.pop("index").tobytes()))
-        tables = Tables(**arrays)
-        _check(tables, index)
-    except InputError:
-        raise
-    except (SafetensorError, ValidationError, ValueError, KeyError):
-        raise InputError("it is cut short, damaged or not a packed library; pack it again") from None
-    clips = [
-        ClipInfo(str(name), digest, path, tuple(map(str, aliases)), defects, reading, Entry.model_construct(clip=name))
-        for name, digest, aliases, defects, reading in index.clips
-    ]
-    library = MotionLib.from_tables(clips, tables, index.fps)
-    library.file = path
-    return library, index.joint_names
+    file = PackedFile(path)
+    return file.library(), file.joint_names
 
 
-def _map_arrays(path: Path) -> dict[str, np.ndarray]:
-    # safetensors checks the header against the file's size, but gives NumPy only copies.
+def check_replaceable(path: Path, content: Content, inputs: Iterable[Path]) -> None:
+    """Refuses a path at which a new library would replace an input, or a file that was written for something else."""
+    if not os.path.lexists(path):
+        return
+    writer = _WRITERS[content]
+    with blamed_on(path):
+        if path.exists() and (same := next((it for it in inputs if it.exists() and path.samefile(it)), None)):
+            raise InputError(f"{writer} would overwrite its own input, {same}; choose another file")
+        try:
+            # An empty file, as mktemp makes, holds nothing to lose.
+            is_ours = path.is_file() and (not path.stat().st_size or PackedFile(path).content == content)
+        except InputError:
+            is_ours = False
+        if not is_ours:
+            raise InputError(f"it exists and is not known to be written by {writer}; remove it, or choose another file")
+
+
+class PackedFile:
+    """An open library. The file stays open, so it may be renamed, removed or replaced by another meanwhile.
+
+    Attributes:
+        content: None for a file of version 1 that `pack` did not read from files, which may hold either.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        try:
+            self.version = _version(path)
+            index = self._read_index()
+        except InputError:
+            raise
+        except (SafetensorError, ValidationError, ValueError, KeyError):
+            raise InputError(f"it is cut short, damaged or not a packed library; {_FIX}") from None
+        self.fps, self.joint_names = index.fps, index.joint_names
+        self.clips = [
+            ClipInfo(str(name), digest, path, tuple(map(str, aliases)), defects, how, Entry.model_construct(clip=name))
+            for name, digest, aliases, defects, how in index.clips
+        ]
+        self.content = index.content or ("clips" if any(clip.reading for clip in self.clips) else None)
+        self._starts, self._qvel_starts = first_rows(self.steps, self._has_qvel)
+
+    def library(self) -> MotionLib:
+        """All clips. Their frames are read when they are first used."""
+        library = MotionLib.deferred(self.clips, self._all_frames, self.steps, self._has_qvel, self._weights, self.fps)
+        library.file = self.path
+        return library
+
+    def read(self, motion_ids: Sequence[int]) -> list[StoredClip]:
+        """These clips, without reading the frames of the others."""
+        ids = np.array(motion_ids, int)
+        tables = Tables(*self._read_frames(ids), self.steps[ids], self._has_qvel[ids], self._weights[ids])
+        part = MotionLib.from_tables([self.clips[i] for i in ids], tables, self.fps)
+        return [part.stored(i) for i in range(len(part))]
+
+    def heads(self, motion_ids: Sequence[int], frames: int) -> np.ndarray:
+        """The first rows [clips, frames, 7 + joints] of these clips, unchecked. Zeros follow a shorter clip."""
+        heads = np.zeros((len(motion_ids), frames, ROOT_QPOS + len(self.joint_names)), np.float32)
+        for head, i in zip(heads, motion_ids, strict=True):
+            self._read_rows("qpos", self._starts[i], head[: self.steps[i] + 1])
+        return heads
+
+    def _read_index(self) -> _Index:
+        length = int.from_bytes(os.pread(self._descriptor, _LENGTH_BYTES, 0), "little")
+        header = json.loads(os.pread(self._descriptor, length, _LENGTH_BYTES))
+        header.pop("__metadata__")
+        self._offsets = {name: _LENGTH_BYTES + length + it["data_offsets"][0] for name, it in header.items()}
+        small = {name: np.empty(header[name]["shape"], _DTYPES[name]) for name in _CHECKSUMMED}
+        for name, array in small.items():
+            self._fill(array, self._offsets[name])
+        if self.version > 1:
+            expected = _checksum(small).tobytes()
+            if os.pread(self._descriptor, len(expected), self._offsets["checksum"]) != expected:
+                raise ValueError("the checksum differs")
+        self.steps, self._has_qvel, self._weights = small["steps"], small["has_qvel"], small["weights"]
+        index = _Index.model_validate(json.loads(small["index"].tobytes()))
+        self._check(index, header["qpos"]["shape"], header["qvel"]["shape"])
+        return index
+
+    def _check(self, index: _Index, qpos_shape: list[int], qvel_shape: list[int]) -> None:
+        """The kernels index the frames by these tables, without bounds checks."""
+        if {table.shape for table in (self.steps, self._has_qvel, self._weights)} != {(len(index.clips),)}:
+            raise ValueError("the tables differ in length")
+        frames, joints = self.steps + 1, len(index.joint_names)
+        is_sound = (
+            qpos_shape == [frames.sum(), ROOT_QPOS + joints]
+            and 1 <= self.steps.min() <= self.steps.max() < qpos_shape[0]
+            and qvel_shape == [frames[self._has_qvel].sum(), ROOT_QVEL + joints]
+            and 0 <= self._weights.min() <= self._weights.max() < math.inf
+            and all(len(bytes.fromhex(digest)) == 32 for _, digest, *_ in index.clips)
+        )
+        if not is_sound:
+            raise ValueError("the tables do not fit the frames")
+
+    def _all_frames(self) -> Frames:
+        with blamed_on(self.path):
+            return self._read_frames(np.arange(len(self.clips)))
+
+    def _read_frames(self, ids: np.ndarray) -> Frames:
+        """The frames of these clips, end to end. Reading and hashing release the GIL, so threads share the work."""
+        frames, has_qvel, joints = self.steps[ids] + 1, self._has_qvel[ids], len(self.joint_names)
+        qpos = np.empty((frames.sum(), ROOT_QPOS + joints), np.float32)
+        qvel = np.empty((frames[has_qvel].sum(), ROOT_QVEL + joints), np.float32)
+        starts, qvel_starts = first_rows(frames - 1, has_qvel)
+
+        def read_clips(places: np.ndarray) -> None:
+            for place in places:
+                i, own_qpos, own_qvel = ids[place], qpos[starts[place] :][: frames[place]], None
+                self._read_rows("qpos", self._starts[i], own_qpos)
+                if has_qvel[place]:
+                    own_qvel = qvel[qvel_starts[place] :][: frames[place]]
+                    self._read_rows("qvel", self._qvel_starts[i], own_qvel)
+                if frames_digest(own_qpos, own_qvel) != self.clips[i].digest:
+                    raise InputError(
+                        f"the frames of clip {self.clips[i].name} do not match their hash, so the file is damaged or "
+                        f"was rewritten while open; {_FIX}"
+                    )
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(read_clips, np.array_split(np.arange(len(ids)), 1 + len(qpos) // _ROWS_PER_TASK)))
+        return qpos, qvel
+
+    def _read_rows(self, tensor: str, first_row: int, rows: np.ndarray) -> None:
+        self._fill(rows, self._offsets[tensor] + int(first_row) * rows.strides[0])
+
+    def _fill(self, array: np.ndarray, offset: int) -> None:
+        if os.preadv(self._descriptor, [array.data], offset) != array.nbytes:
+            raise InputError(f"it is cut short or was rewritten while open; {_FIX}")
+
+
+def _version(path: Path) -> int:
+    """safetensors also checks the header against the file's size here."""
     with safe_open(path, "numpy") as file:
         version = (file.metadata() or {})[_VERSION_KEY]
-    if version != str(FORMAT_VERSION):
-        raise InputError(f"it has format version {version[:20]} and this one is {FORMAT_VERSION}; pack it again")
-    # Copy-on-write, because torch takes no read-only arrays.
-    content = np.asarray(np.memmap(path, mode="c"))
-    data_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")
-    header, data = json.loads(content[_LENGTH_BYTES:data_start].tobytes()), content[data_start:]
-    return {
-        name: data[slice(*header[name]["data_offsets"])].view(dtype).reshape(header[name]["shape"])
-        for name, dtype in _DTYPES.items()
-    }
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise InputError(f"it has format version {version[:20]} and this release reads up to {FORMAT_VERSION}; upgrade")
+    return int(version)
 
 
-def _check(tables: Tables, index: _Index) -> None:
-    """The kernels index the frames by these tables, without bounds checks."""
-    if {table.shape for table in (tables.steps, tables.has_qvel, tables.weights)} != {(len(index.clips),)}:
-        raise ValueError("the tables differ in length")
-    frames, joints = tables.steps + 1, len(index.joint_names)
-    is_sound = (
-        1 <= tables.steps.min() <= tables.steps.max() < len(tables.qpos)
-        and tables.qpos.shape == (frames.sum(), ROOT_QPOS + joints)
-        and tables.qvel.shape == (frames[tables.has_qvel].sum(), ROOT_QVEL + joints)
-        and 0 <= tables.weights.min() <= tables.weights.max() < math.inf
-        and all(len(bytes.fromhex(digest)) == 32 for _, digest, *_ in index.clips)
-    )
-    if not is_sound:
-        raise ValueError("the tables do not fit the frames")
+def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:
+    """SHA-256 of all that the clips' own digests do not cover, as 32 bytes."""
+    return np.frombuffer(hashlib.sha256(b"".join(tensors[name].tobytes() for name in _CHECKSUMMED)).digest(), np.uint8)

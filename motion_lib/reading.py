@@ -3,7 +3,7 @@
 import importlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,16 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from motion_lib import packed
+from motion_lib.clip import Clip
 from motion_lib.conventions import interpret
-from motion_lib.defects import find_defects
+from motion_lib.defects import without_start_glitch
 from motion_lib.errors import InputError, NotAClipError, blamed_on, refuse_files
 from motion_lib.formats.recording import Recording
+from motion_lib.glitches import find_start_glitch, head_length, start_jumps
 from motion_lib.library import MotionLib, StoredClip
 from motion_lib.names import distinct_names
-from motion_lib.options import Entry, ReadOptions, Source, Stated
+from motion_lib.options import Entry, ReadOptions, Source
+from motion_lib.placement import check_placement, may_be_misplaced
 from motion_lib.selection import Selection
 from motion_lib.skeleton import ROOT_QPOS
-from motion_lib.sources import Paths, clip_name, find_sources, is_lerobot_dataset
+from motion_lib.sources import clip_name, is_lerobot_dataset
 
 # Readers are imported on use: onnx alone would add half a second to the start of every worker.
 _READERS = {
@@ -36,6 +39,7 @@ _LIBRARY_SUFFIXES = (".pt", packed.SUFFIX)
 _MIN_PARALLEL_WORK = 128 * 2**20
 _WORK_PER_FILE = 200_000
 _BYTES_PER_SHARD = 256 * 2**20
+_HEADS_PER_BATCH = 1024
 
 _Member = Recording | StoredClip
 """A clip of a file: as recorded, or ready to play if the file is a packed library."""
@@ -49,15 +53,18 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     """A message for each file, or clip of a library file, that cannot be used."""
     passed_over: list[Path] = field(default_factory=list)
-    """Files in folders that are something else, such as checkpoints."""
+    """Files in folders that are something else, such as checkpoints and packed copies of the clips."""
     names: set[str] = field(default_factory=set)
     """Of every clip that was met, selected or not."""
+    excluded: set[str] = field(default_factory=set)
+    """The digests of the clips that were excluded by name."""
 
     def add(self, other: "Findings") -> None:
         self.clips += other.clips
         self.problems += other.problems
         self.passed_over += other.passed_over
         self.names |= other.names
+        self.excluded |= other.excluded
 
     @contextmanager
     def noting_problems(self, blamed: object) -> Iterator[None]:
@@ -77,63 +84,93 @@ class _Task(NamedTuple):
     """This task's clips of a large library file."""
 
 
+class _Packing(NamedTuple):
+    """What the clips of one packed library have in common."""
+
+    joint_names: tuple[str, ...] = ()
+    to_recheck: frozenset[str] = frozenset()
+    """The digests of the clips that `_to_recheck` names."""
+
+
 def load_library(
-    paths: Paths,
-    options: ReadOptions,
-    defaults: Stated,
-    *,
-    skip_bad: bool = False,
-    avoid: Sequence[Path] = (),
+    sources: list[Source], problems: list[str], options: ReadOptions, *, skip_bad: bool = False
 ) -> MotionLib:
-    """The distinct clips at these paths, less the files in `avoid` that a folder or a pattern turns up."""
-    sources, problems = find_sources(paths, defaults)
-    sources = [source for source in sources if source.is_named or source.path not in avoid]
-    if not problems and (library := _as_it_is(sources, options)) is not None:
-        return library
-    found = read_sources(sources, problems, options)
-    if not (skip_bad and found.clips):
-        refuse_files(found.problems, bool(found.clips))
-    if found.problems:
-        options.selection.check_against(found.names)
-    library = MotionLib(found.clips, options.control_fps)
-    library.skipped = tuple(found.problems)
+    """The distinct clips of the sources. `problems` are those of the paths that led to no source."""
+    library = None if problems else _as_it_is([it for it in sources if not it.is_passed_over], options)
+    if library is None:
+        found = read_sources(sources, problems, options)
+        if not (skip_bad and found.clips):
+            refuse_files(found.problems, bool(found.clips))
+        if found.problems:
+            options.selection.check_against(found.names)
+        library = MotionLib(found.clips, options.control_fps)
+        library.skipped = tuple(found.problems)
+    library.inputs = tuple(source.path for source in sources if not source.is_passed_over)
     return library
 
 
 def read_sources(sources: list[Source], problems: list[str], options: ReadOptions) -> Findings:
-    found = Findings(problems=list(problems))
-    for part in _run(_plan(sources), options):
+    found = Findings(problems=list(problems), passed_over=[it.path for it in sources if it.is_passed_over])
+    for part in _run(_plan([it for it in sources if not it.is_passed_over]), options):
         found.add(part)
     found.problems = list(dict.fromkeys(found.problems))
+    found.clips = _named_apart([clip for clip in found.clips if clip.info.digest not in found.excluded])
     if not found.problems:
         options.selection.check_against(found.names)
-        if not found.clips and found.names:
-            raise InputError("--only and --exclude leave no clips; widen them")
-    found.clips = _named_apart(found.clips)
+        if not found.clips:
+            raise InputError(_why_empty(found))
     return found
 
 
+def _why_empty(found: Findings) -> str:
+    if found.names:
+        return "--only and --exclude leave no clips; widen them"
+    if libraries := [path for path in found.passed_over if path.suffix.lower() == packed.SUFFIX]:
+        return f"there are no clip files; to read {libraries[0]}, give its own path"
+    return "there are no clips to score: the lists are empty, or the folders hold other files; give at least one clip"
+
+
 def _as_it_is(sources: list[Source], options: ReadOptions) -> MotionLib | None:
-    """A packed library that is wanted whole stays mapped."""
+    """A packed library that is wanted whole is opened without reading its frames."""
     if len(sources) != 1 or sources[0].path.suffix.lower() != packed.SUFFIX:
         return None
     (source,) = sources
+    if options.selection != Selection() or source.entry != Entry():
+        return None
     with blamed_on(source.path):
-        library, joint_names = _open_packed(source.path, options)
-    is_whole = options.selection == Selection() and source.entry == Entry()
-    # Saved rollouts can coincide, as those of two clips that begin alike.
-    is_distinct = len({clip.digest for clip in library.clips}) == len(library)
-    return library if is_whole and is_distinct and _is_unchanged(source, joint_names, options) else None
+        file = _open_packed(source.path, options)
+        # Saved rollouts can coincide, as those of two clips that begin alike.
+        is_distinct = len({clip.digest for clip in file.clips}) == len(file.clips)
+        is_final = is_distinct and _is_unchanged(source, file.joint_names, options)
+        return file.library() if is_final and not _to_recheck(file, range(len(file.clips))) else None
 
 
-def _open_packed(path: Path, options: ReadOptions) -> tuple[MotionLib, tuple[str, ...]]:
-    library, joint_names = packed.open_packed(path)
-    if library.fps != options.control_fps:
+def _open_packed(path: Path, options: ReadOptions) -> packed.PackedFile:
+    file = packed.PackedFile(path)
+    if file.fps != options.control_fps:
         raise InputError(
-            f"it is packed at {library.fps:g} Hz and the control rate is {options.control_fps:g} Hz; "
+            f"it is packed at {file.fps:g} Hz and the control rate is {options.control_fps:g} Hz; "
             f"pack its clips again with --control-fps {options.control_fps:g}"
         )
-    return library, joint_names
+    return file
+
+
+def _to_recheck(file: packed.PackedFile, motion_ids: Sequence[int]) -> frozenset[str]:
+    """The digests of those clips whose first frames show a glitch, or a sign that they are not on the floor.
+
+    Only format version 1 was packed without these checks. A clip without a reading came from no file, but from a
+    rollout or the demo.
+    """
+    ids = np.array([i for i in motion_ids if file.version == 1 and file.clips[i].reading], int)
+    suspects: list[int] = []
+    for start in range(0, len(ids), _HEADS_PER_BATCH):
+        batch = ids[start : start + _HEADS_PER_BATCH]
+        heads = file.heads(batch.tolist(), head_length(file.fps))
+        with np.errstate(all="ignore"):  # These frames are not yet checked against their digests.
+            has_glitch = start_jumps(heads, file.steps[batch] + 1, file.fps).any(axis=(1, 2))
+            has_defects = np.array([bool(file.clips[i].defects) for i in batch])
+            suspects += batch[has_glitch | (has_defects & may_be_misplaced(heads[:, 0]))].tolist()
+    return frozenset(file.clips[i].digest for i in suspects)
 
 
 def _is_unchanged(source: Source, joint_names: tuple[str, ...], options: ReadOptions) -> bool:
@@ -184,26 +221,34 @@ def _read_all(tasks: list[_Task], options: ReadOptions) -> Findings:
 
 
 def _read(task: _Task, options: ReadOptions, found: Findings) -> None:
-    path, sources = task.sources[0].path, task.sources
+    path, sources, selection = task.sources[0].path, task.sources, options.selection
+    is_needed = True
     if path.suffix.lower() not in _LIBRARY_SUFFIXES and not is_lerobot_dataset(path):
-        # Chosen before reading, so that a bad file can be excluded.
-        sources = [it for it in sources if _is_selected([it.entry.name or task.name], options, found)]
+        # Chosen before reading, so that a bad file can be excluded and `only` spares reading the others.
+        found.names.update(it.entry.name or task.name for it in sources)
+        sources = [it for it in sources if selection.concerns(it.entry.name or task.name)]
+        is_needed = any(selection.admits(it.entry.name or task.name) for it in sources)
         if not sources:
             return
     try:
-        members, joint_names = _members(path, options)
-    except NotAClipError:
-        if any(source.is_named for source in sources):
+        members, packing = _members(path, sources, options, found)
+    except (InputError, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, NotAClipError) and not any(source.is_named for source in sources):
+            found.passed_over.append(path)
+        elif is_needed:
             raise
-        found.passed_over.append(path)
         return
 
     for source, member in _wanted(members, sources, task.shard, found):
         own_names = _names_of(member)
         names = [source.entry.name] if source.entry.name else own_names or [task.name]
-        if _is_selected(names, options, found):
+        found.names.update(names)
+        if selection.excludes(*names):
+            with suppress(InputError):  # What cannot be read has no duplicates.
+                found.excluded.add(_stored(member, packing, source, options).info.digest)
+        elif selection.admits(*names):
             with found.noting_problems(f"{path}, clip {own_names[0]}" if own_names else path):
-                clip = _stored(member, joint_names, source, options)
+                clip = _stored(member, packing, source, options)
                 weight = clip.weight * (1.0 if source.entry.weight is None else source.entry.weight)
                 found.clips.append(clip._replace(info=replace(clip.info, name=names[0]), weight=weight))
 
@@ -220,16 +265,26 @@ def _wanted(
             found.problems.append(f"{source.path}: it has no clip named {name!r}; `inspect` lists the names")
 
 
-def _members(path: Path, options: ReadOptions) -> tuple[Sequence[_Member], tuple[str, ...]]:
-    """The file's clips, and for a packed library the names of their joints."""
+def _members(
+    path: Path, sources: list[Source], options: ReadOptions, found: Findings
+) -> tuple[Sequence[_Member], _Packing]:
+    """The file's clips. Of a packed library, only those that the sources and the selection call for are read."""
     suffix = path.suffix.lower()
     if suffix == packed.SUFFIX:
-        library, joint_names = _open_packed(path, options)
-        return [library.stored(motion_id) for motion_id in range(len(library))], joint_names
+        file = _open_packed(path, options)
+        listed, is_renamed = {it.entry.clip for it in sources}, any(it.entry.name for it in sources)
+        ids = []
+        for motion_id, clip in enumerate(file.clips):
+            names = clip.name, *clip.aliases
+            if None in listed and not is_renamed:
+                found.names.update(names)
+            if not listed.isdisjoint(names) or (None in listed and (is_renamed or options.selection.concerns(*names))):
+                ids.append(motion_id)
+        return file.read(ids), _Packing(file.joint_names, _to_recheck(file, ids))
     reader = ("lerobot" if is_lerobot_dataset(path) else "sonic") if path.is_dir() else _READERS.get(suffix)
     if reader is None:
         raise InputError(f"its format is not supported; convert it to one of {', '.join(_READERS)}")
-    return importlib.import_module(f"motion_lib.formats.{reader}").read(path, options), ()
+    return importlib.import_module(f"motion_lib.formats.{reader}").read(path, options), _Packing()
 
 
 def _names_of(member: _Member) -> list[str]:
@@ -239,24 +294,31 @@ def _names_of(member: _Member) -> list[str]:
     return [] if member.name is None else [member.name]
 
 
-def _is_selected(names: list[str], options: ReadOptions, found: Findings) -> bool:
-    found.names.update(names)
-    return options.selection.admits(*names)
-
-
 def _as_recording(clip: StoredClip, joint_names: tuple[str, ...], fps: float) -> Recording:
     root_pos, root_quat, joint_pos = np.hsplit(clip.qpos, [3, ROOT_QPOS])
     known = Recording("packed", root_pos, root_quat, joint_pos, fps, "wxyz", None, joint_names, qvel=clip.qvel)
     return replace(known, is_quat_order_certain=True, name=clip.info.name, weight=clip.weight)
 
 
-def _stored(member: _Member, joint_names: tuple[str, ...], source: Source, options: ReadOptions) -> StoredClip:
-    if isinstance(member, StoredClip) and _is_unchanged(source, joint_names, options):
-        return member
-    recording = member if isinstance(member, Recording) else _as_recording(member, joint_names, options.control_fps)
+def _stored(member: _Member, packing: _Packing, source: Source, options: ReadOptions) -> StoredClip:
+    if isinstance(member, Recording):
+        return _from_recording(member, source, options)
+    if _is_unchanged(source, packing.joint_names, options):
+        if member.info.digest not in packing.to_recheck:
+            return member
+        check_placement([member.qpos], options.skeleton, is_recentred=True)
+        has_glitch = find_start_glitch(Clip(member.info.name, member.qpos, options.control_fps)) is not None
+        if not has_glitch or source.stated.trim_start == 0:
+            entry = Entry(clip=member.info.name, trim_start=source.stated.trim_start)
+            return member._replace(info=replace(member.info, entry=entry))
+    stored = _from_recording(_as_recording(member, packing.joint_names, options.control_fps), source, options)
+    return stored._replace(info=replace(stored.info, aliases=member.info.aliases))
+
+
+def _from_recording(recording: Recording, source: Source, options: ReadOptions) -> StoredClip:
     read = interpret(recording, source, options)
-    defects = find_defects(read.clip, options.skeleton, read.relied_on.trim_start or 0)
-    stored = StoredClip.of(read.clip, options.control_fps, defects)
+    clip, defects = without_start_glitch(read.clip, options.skeleton, read.relied_on.trim_start)
+    stored = StoredClip.of(clip, options.control_fps, defects)
     info = replace(stored.info, reading=read.reading, entry=Entry(clip=recording.name).over(read.relied_on))
     return stored._replace(info=info, weight=recording.weight)
 

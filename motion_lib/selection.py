@@ -33,8 +33,14 @@ class Selection:
 
     def admits(self, *names: str) -> bool:
         """Whether to keep the clip that goes by these names."""
-        is_wanted = self.only is None or any(name in self.only for name in names)
-        return is_wanted and not (self.exclude is not None and any(name in self.exclude for name in names))
+        return (self.only is None or any(name in self.only for name in names)) and not self.excludes(*names)
+
+    def excludes(self, *names: str) -> bool:
+        return self.exclude is not None and any(name in self.exclude for name in names)
+
+    def concerns(self, *names: str) -> bool:
+        """Whether the clip has to be read: to be kept, or so that its duplicates can be left out with it."""
+        return self.admits(*names) or self.excludes(*names)
 
     def check_against(self, names: Collection[str]) -> None:
         """A misspelt name would change the score without a word."""

@@ -13,6 +13,8 @@ ROOT_QPOS = 7
 """Position and wxyz quaternion: the columns of `qpos` before the joint angles."""
 ROOT_QVEL = 6
 """World-frame linear and root-frame angular velocity: the columns of `qvel` before the joint speeds."""
+ANKLE_HEIGHT = 0.035
+"""The height in metres of the lowest link's origin when the robot stands."""
 
 
 class Skeleton:

@@ -3,13 +3,14 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from motion_lib import lists, packed
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.options import Source, Stated
-from motion_lib.paths import user_path
+from motion_lib.paths import matching, user_path, walk
 from motion_lib.selection import Names
 
 # A policy's embedded clip, and a list, are read only when they are asked for.
@@ -22,6 +23,8 @@ _SONIC_TABLES = {
     "body_lin_vel.csv",
     "body_ang_vel.csv",
 }
+# The tables that commands write, each with the file beside it by which it is known.
+_RESULT_TABLES = {"episodes.csv": "summary.json", "differences.csv": "sim2sim.json"}
 _MAX_LIST_DEPTH = 4
 LEROBOT_INFO = Path("meta", "info.json")
 
@@ -34,6 +37,8 @@ def find_sources(paths: Paths, defaults: Stated) -> tuple[list[Source], list[str
     paths = [paths] if isinstance(paths, str | Path) else paths
     found = (it for path in paths for it in _expand(Source(user_path(path), defaults=defaults), problems))
     sources = {replace(source, path=Path(os.path.abspath(source.path))) for source in found}  # noqa: PTH100
+    read = {source.path for source in sources if not source.is_passed_over}
+    sources = {source for source in sources if not (source.is_passed_over and source.path in read)}
     return sorted(sources, key=lambda it: (it.path, not it.is_named, repr(it.entry), repr(it.defaults))), problems
 
 
@@ -67,7 +72,8 @@ def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]
             if source.path.is_dir():
                 return [source] if is_lerobot_dataset(source.path) else _in_folder(source)
             if not source.path.exists():
-                return [it for match in _matches(source) for it in _expand(match, problems, depth)]
+                found = [it for match in _matches(source) for it in _expand(match, problems, depth)]
+                return found if source.path.suffix.lower() == packed.SUFFIX else _passing_over_outputs(found)
             if source.path.suffix.lower() in lists.SUFFIXES:
                 return [it for listed in _listed(source, depth) for it in _expand(listed, problems, depth + 1)]
             return [replace(source, path=_whole_clip(source.path))]
@@ -77,19 +83,44 @@ def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]
 
 
 def _in_folder(source: Source) -> list[Source]:
-    # Unlike Path.rglob, glob follows linked folders and passes over hidden files, such as macOS's "._" ones.
-    found = (source.path / name for name in glob.iglob("**", root_dir=source.path, recursive=True))  # noqa: PTH207
+    found = (folder / name for folder, files in walk(source.path) for name in files)
     paths = {_whole_clip(path) for path in found if _may_be_clip(path)}
     if not paths and source.is_named:
         kinds = f"{', '.join(_FOUND_IN_FOLDERS)} files, SONIC folders or LeRobot datasets"
         raise InputError(f"this folder has no clips; expected {kinds}")
-    return [replace(source, path=path, is_named=False) for path in paths]
+    return _passing_over_outputs([replace(source, path=path, is_named=False) for path in paths])
+
+
+def _passing_over_outputs(found: list[Source]) -> list[Source]:
+    """Marks what this package made of other clips, which would otherwise be scored beside them or in their place.
+
+    Packed clips and recorded datasets are read where there are no clip files. Saved rollouts have to be named.
+    """
+    has_clip_files = any(it.path.suffix.lower() != packed.SUFFIX and not _is_recorded(it.path) for it in found)
+
+    def is_output(path: Path) -> bool:
+        if path.suffix.lower() == packed.SUFFIX:
+            return has_clip_files or not _holds_packed_clips(path)
+        return has_clip_files and _is_recorded(path)
+
+    return [replace(it, is_passed_over=True) if not it.is_named and is_output(it.path) else it for it in found]
+
+
+def _is_recorded(path: Path) -> bool:
+    """Whether this is a dataset from `record`, which keeps the result of its episodes inside."""
+    return (path / "result" / "summary.json").is_file()
+
+
+def _holds_packed_clips(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        return packed.PackedFile(path).content == "clips"
+    return True  # The reader reports the damage.
 
 
 def _matches(source: Source) -> list[Source]:
-    paths = [Path(match) for match in glob.iglob(str(source.path), recursive=True)]  # noqa: PTH207
     is_asked_for = source.path.suffix.lower() in (*lists.SUFFIXES, ".onnx")
-    paths = [path for path in paths if path.exists() and (is_asked_for or path.is_dir() or _may_be_clip(path))]
+    found = (path for path in matching(source.path) if path.exists())
+    paths = [path for path in found if is_asked_for or path.is_dir() or _may_be_clip(path)]
     if not paths:
         raise InputError("no such file or folder, and no clip matches it as a pattern; check the path")
     return [replace(source, path=path, is_named=False) for path in paths]
@@ -106,7 +137,7 @@ def _listed(source: Source, depth: int) -> Iterator[Source]:
 
 
 def _may_be_clip(path: Path) -> bool:
-    is_result = path.name == "episodes.csv" and path.with_name("summary.json").exists()
+    is_result = path.name in _RESULT_TABLES and path.with_name(_RESULT_TABLES[path.name]).exists()
     is_run_config = path.parent.name == "params" and path.name in ("env.pkl", "agent.pkl")
     is_clip_file = path.suffix.lower() in _FOUND_IN_FOLDERS and not (is_result or is_run_config or path.is_dir())
     return is_clip_file or _is_lerobot_info(path)

@@ -1,7 +1,6 @@
 """Loading, inspecting and packing clips."""
 
 import logging
-import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,6 +19,7 @@ from motion_lib.selection import Selection
 from motion_lib.selection import split as split_by_content
 from motion_lib.skeleton import JointOrder
 from motion_lib.sources import Paths, find_sources, names_from
+from motion_lib.wording import printable
 from protomotions_eval.config import Config, OneOrMore, OneOrMoreNames
 from protomotions_eval.results.files import prepare_folder, staged
 from protomotions_eval.robot.robot import Robot, g1
@@ -33,18 +33,18 @@ class MotionsConfig(Config):
     motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
     """Files, folders, globs and lists. None: the clip that is embedded in the policy."""
     fps: PositiveFloat | None = None
-    """The frame rate of files that store none. It is never guessed."""
+    """The frame rate of files that store neither a rate nor times. It is never guessed."""
     quat_order: QuatOrder | None = None
     """The quaternion order of files that leave it open. None: proved from each file's motion, or asked for."""
     joint_order: JointOrder | None = None
     """The joint order of files that leave it open. None: MuJoCo's, unless the joints' limits speak against it."""
-    trim_start: NonNegativeInt = 0
-    """Frames to drop from the start of each clip, at its file's rate."""
+    trim_start: NonNegativeInt | None = None
+    """Frames to drop from the start of each clip, at its file's rate. None: those of a glitch, if it has one."""
     trim_end: NonNegativeInt = 0
     only: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
     """The clips to keep: names, shell patterns, and lists such as `failed_clips.txt`. None: all."""
     exclude: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
-    """The clips to leave out, given as for `only`."""
+    """The clips to leave out, given as for `only`. Clips of the same content go with them."""
     skip_bad: bool = False
     """Whether to go on without the files that cannot be used. They are listed either way."""
 
@@ -89,7 +89,7 @@ def pack(
     """Writes the distinct clips to one library file, and returns each file that it wrote with its clips.
 
     Args:
-        out: A path that ends in `.motionlib`.
+        out: A path that ends in `.motionlib`. Only an earlier pack that is not among the inputs is replaced.
         split: Each part's share of the clips. The part `test` of `all.motionlib` goes to `all.test.motionlib`.
         seed: The seed of the split.
         settings: As for `load_motions`.
@@ -101,10 +101,7 @@ def pack(
         raise InputError(f"the split's part {odd[0]!r} goes into a file's name; use letters, digits, - and _")
     files = {part: out.with_suffix(f".{part}{packed.SUFFIX}") for part in split or ()}
     prepare_folder(out.parent)
-
-    # An earlier pack in the folder of its own clips would bring back those that have since been changed or removed.
-    earlier = [Path(os.path.abspath(file)) for file in (out, *files.values())]  # noqa: PTH100
-    whole = _load(motions, control_fps, robot, settings, earlier)
+    whole = _load(motions, control_fps, robot, settings, outputs=files.values() if split else [out])
     libraries = {out: whole}
     if split is not None:
         parts = split_by_content([clip.digest for clip in whole.clips], split, seed)
@@ -124,12 +121,20 @@ def as_library(in_memory: Any, control_fps: float, robot: Robot | None = None) -
 
 
 def _load(
-    motions: Paths, control_fps: float, robot: Robot | None, settings: dict[str, Any], avoid: Iterable[Path] = ()
+    motions: Paths, control_fps: float, robot: Robot | None, settings: dict[str, Any], outputs: Iterable[Path] = ()
 ) -> MotionLib:
+    """`outputs` are the packs that will be written, which are checked before any clip is read."""
     config, options, defaults = _prepare(control_fps, robot, settings)
-    library = load_library(motions, options, defaults, skip_bad=config.skip_bad, avoid=list(avoid))
+    sources, problems = find_sources(motions, defaults)
+    for output in outputs:
+        packed.check_replaceable(output, "clips", (source.path for source in sources if not source.is_passed_over))
+    library = load_library(sources, problems, options, skip_bad=config.skip_bad)
     for problem in library.skipped:
-        _log.warning("skipped %s", problem)
+        _log.warning("skipped %s", printable(problem))
+    for path in dict.fromkeys(source.path for source in sources if source.is_passed_over):
+        _log.warning(
+            "passed over %s, which was made from other clips; give its own path to read it", printable(str(path))
+        )
     return library
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from onnx import helper, numpy_helper, save
+from safetensors.numpy import save_file
 from scipy.spatial.transform import Rotation
 
 import protomotions_eval as pe
@@ -36,6 +37,14 @@ def dancing(seed=0, seconds=1.2, fps=50.0):
     qpos[:, 3:7] = turn.as_quat(scalar_first=True)
     qpos[:, 7:] += 0.1 * wave[:, 5:]
     return pe.Clip(f"dance{seed}", qpos, fps)
+
+
+def y_up(clip, with_rotation=True):
+    turn, qpos = Rotation.from_euler("x", -90, degrees=True), clip.qpos.copy()
+    qpos[:, :3] = turn.apply(qpos[:, :3] - [*qpos[0, :2], 0])
+    if with_rotation:
+        qpos[:, 3:7] = (turn * Rotation.from_quat(qpos[:, 3:7], scalar_first=True)).as_quat(scalar_first=True)
+    return pe.Clip(clip.name, qpos, clip.fps)
 
 
 def bodies(qpos):
@@ -189,6 +198,15 @@ def write_dances(folder, count):
     for clip in clips:
         write_npz(clip, folder / f"{clip.name}.npz")
     return clips
+
+
+def write_version_1(library, path, reading="npz"):
+    """A packed library as releases 0.1.0 and 0.2.0 wrote it. Their saved rollouts have no reading."""
+    clips = [(clip.name, clip.digest, clip.aliases, clip.defects, reading) for clip in library.clips]
+    index = json.dumps({"fps": library.fps, "joint_names": pe.g1().joint_names, "clips": clips})
+    tensors = {"qpos": library.qpos, "qvel": library.qvel, "steps": library.steps, "weights": library.weights}
+    tensors |= {"has_qvel": library.qvel_starts >= 0, "index": np.frombuffer(index.encode(), np.uint8)}
+    save_file(tensors, path, {"motionlib_version": "1"})
 
 
 def reference(clip):

@@ -18,7 +18,8 @@ from motion_lib.formats.pickles import StandIn, load_pickle
 from motion_lib.formats.recording import MAX_CLIP_BYTES
 from motion_lib.formats.torch_file import load_torch
 from tests import clip_writers as writers
-from tests.clip_writers import WRITERS, dancing, names, write
+from tests.clip_writers import WRITERS, dancing, names, write, y_up
+from tests.helpers import mlp_policy
 
 CLIP = dancing(seconds=0.2)
 FILES = [name for name in WRITERS if not name.startswith("sonic")]
@@ -98,6 +99,54 @@ def test_wrong_shapes_and_values_are_refused(tmp_path, name, changes, message):
 def test_a_sonic_folder_that_lacks_a_table_names_it(tmp_path):
     (write(CLIP, tmp_path, "sonic") / "joint_pos.csv").unlink()
     assert_refused(tmp_path, "sonic: joint_pos.csv: No such file")
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_y_up_clip_is_refused_for_its_axis(tmp_path, name):
+    assert_refused(write(y_up(CLIP), tmp_path, name), "its up axis is y")
+
+
+@pytest.mark.parametrize(
+    ("clip", "message"),
+    [
+        (y_up(CLIP), "its up axis is y"),
+        (y_up(CLIP, with_rotation=False), "its up axis is y"),
+        (pe.Clip("zero", CLIP.qpos * (np.arange(36) > 2), 50), "its root position is all zero"),
+        (pe.Clip("flat", CLIP.qpos * (np.arange(36) != 2) - 5 * np.eye(36)[1], 50), "never rises above the floor"),
+    ],
+)
+def test_a_clip_that_is_not_on_the_floor_is_an_error_and_no_failure(tmp_path, clip, message):
+    for name in ("sonic", "sonic_root_only", "unitree.csv"):
+        assert_refused(write(clip, tmp_path, name), message)
+    with pytest.raises(pe.InputError, match=f"{clip.name}: .*{message}"):
+        pe.score(mlp_policy(), [clip], sim="mujoco")
+
+
+@given(st.integers(0, 10**6))
+def test_a_robot_that_stands_y_up_on_the_spot_is_not_taken_for_one_that_lies(seed):
+    with pytest.raises(pe.InputError, match="its up axis is y"):
+        pe.MotionLib([y_up(dancing(seed))], 50.0, pe.g1())
+
+
+@pytest.mark.parametrize("height", [-0.2, 0.0, 0.5])
+@pytest.mark.parametrize("y", [0.15, 0.8])
+def test_a_z_up_clip_is_not_taken_for_y_up_wherever_it_stands(height, y):
+    qpos = CLIP.qpos.copy()
+    qpos[:, 1:3] += y - qpos[0, 1], height
+    assert pe.MotionLib([pe.Clip("a", qpos, 50)], 50.0, pe.g1()).steps == 10
+
+
+def test_a_robot_that_lies_along_y_is_not_taken_for_y_up():
+    qpos = y_up(CLIP).qpos
+    offsets = writers.bodies(qpos)[0]
+    qpos[:, 2] += 0.05 - offsets[..., 2].min(axis=1)
+    assert pe.MotionLib([pe.Clip("lying", qpos, 50)], 50.0, pe.g1()).clips[0].defects == ()
+
+
+def test_the_real_y_up_walk_is_refused_and_the_floating_one_is_flagged(data):
+    assert_refused(data / "cases/walk_y_up.pkl", "its up axis is y")
+    kinds = [dict(pe.load_motions(data / f"cases/{name}.pkl").clips[0].defects) for name in ("walk", "walk_floating")]
+    assert list(map(list, kinds)) == [[], ["floating"]]
 
 
 class Payload:
@@ -180,11 +229,12 @@ def test_a_damaged_file_gives_a_sound_clip_or_names_itself(intact, data, damage)
     path.write_bytes(content)
     try:
         library = pe.load_motions(path, fps=50)
+        qpos = library.qpos  # A packed library's frames are checked when they are first used.
     except pe.InputError as error:
         assert str(error).startswith(str(path))
     else:
-        assert library.qpos.shape == (library.steps.sum() + len(library), 36)
-        assert np.isfinite(library.qpos).all() or path.suffix == ".motionlib"
+        assert qpos.shape == (library.steps.sum() + len(library), 36)
+        assert np.isfinite(qpos).all()
 
 
 def test_one_run_lists_every_bad_file_and_none_is_skipped_unasked(tmp_path, caplog):

@@ -65,7 +65,7 @@ def test_every_pickle_protocol_is_read(tmp_path, protocol):
 
 def test_a_clip_in_isaac_order_scores_as_before(tmp_path):
     first, second = (
-        pe.score(mlp_policy(), write(CLIP, tmp_path, name), sim="mujoco").episodes.columns()
+        pe.score(mlp_policy(), write(CLIP, tmp_path, name), sim="mujoco", repeats=1).episodes.columns()
         for name in ("mjlab.npz", "isaac.npz")
     )
     assert all(np.array_equal(first[key], second[key]) for key in first.keys() - {"clip"})
@@ -236,9 +236,8 @@ def test_the_real_holosoma_clip_is_read_and_the_real_kimodo_npz_is_refused(data)
 
 
 def test_wbc_on_twist2_clips_matches_the_reference_and_only_glitches_fail(data):
-    result = score_against(data, "wbc", data / "wbc/policy.onnx", data / "twist2", sim="mujoco")
+    result = score_against(data, "wbc", data / "wbc/policy.onnx", data / "twist2", sim="mujoco", trim_start=0)
     assert [clip.name[-3:] for clip in result.failed_clips] == ["004", "009", "010"]
     assert all("teleport" in dict(clip.defects) for clip in result.failed_clips)
     failed = [clip.source for clip in result.failed_clips]
-    trimmed = pe.score(data / "wbc/policy.onnx", failed, sim="mujoco", criteria="fall", trim_start=3)
-    assert (trimmed.success_rate, trimmed.summary()["num_defective"]) == (1, 0)
+    assert pe.score(data / "wbc/policy.onnx", failed, sim="mujoco", criteria="fall", repeats=1).success_rate == 1

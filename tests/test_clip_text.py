@@ -1,5 +1,7 @@
 """CSV files, manifests and lists as people save them."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -61,7 +63,7 @@ def test_a_header_tells_the_orders(tmp_path, mark):
         (TEXT[400:], "line 2 has 36 columns and line 1 has"),
         (TEXT.replace(LINES[3].split(",")[8], "#N/A"), "line 4, column 9 holds '#N/A'"),
         (TEXT.replace(LINES[3].split(",")[8], ""), "line 4, column 9 holds ''"),
-        (HEADER.replace("left_knee", "left_ankle_roll") + "\n" + TEXT, "it names left_knee_joint 0 times"),
+        (HEADER.replace("left_knee", "left_ankle_roll") + "\n" + TEXT, "no column for the angle of left_knee_joint"),
         (TEXT.replace(LINES[3].split(",")[0], "#DIV/0!"), "line 4, column 1 holds '#DIV/0!'"),
         (numbered("frame").replace(f"4,{LINES[4]}\n", ""), "does not rise in even steps"),
         (HEADER, "no rows of numbers"),
@@ -72,6 +74,109 @@ def test_a_csv_that_cannot_be_read_names_the_cause(tmp_path, content, message):
     (tmp_path / "a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(pe.InputError, match=f"a.csv: .*{message}"):
         pe.load_motions(tmp_path, fps=50)
+
+
+RIGHT_FIRST = np.r_[6:12, 0:6, 12:15, 22:29, 15:22]
+SHORT_NAMES = [name.removesuffix("_joint") for name in np.take(pe.g1().joint_names, RIGHT_FIRST)]
+ANGLES = CLIP.qpos[:, 7:][:, RIGHT_FIRST]
+SPELLINGS = {
+    **{it: it.format for it in ("{}_pos", "q_{}", "{}_joint.pos", "g1/{}_joint/angle [rad]", "ref.{}", "qpos[{}]")},
+    "upper case": lambda name: f"{name}_POSITION".upper(),
+    "camel case": lambda name: "k" + name.title().replace("_", ""),
+    "run together": lambda name: name.replace("_", "") + "pos",
+    "spaces": lambda name: f"Joint {name.replace('_', ' ')} (rad)",
+    "short sides": lambda name: name.replace("left", "L").replace("right", "R"),
+    "side last": lambda name: re.sub("(left|right)_(.*)", r"\2_\1", name),
+    "numbered": lambda name: f"{SHORT_NAMES.index(name)}_{name}",
+}
+
+
+def read_columns(folder, *groups, fps=50):
+    """Saves groups of (labels, values) after the root's columns, and reads the file."""
+    labels, values = zip((ROOT, csv_rows(CLIP)[:, :7]), *groups, strict=True)
+    header = ",".join(label for group in labels for label in group)
+    np.savetxt(folder / "a.csv", np.column_stack(values), delimiter=",", header=header, comments="")
+    return pe.load_motions(folder / "a.csv", fps=fps).qpos
+
+
+def labelled(pattern, values=ANGLES):
+    return [pattern.format(name) for name in SHORT_NAMES], values
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_joints_are_found_by_name_however_it_is_spelt(tmp_path, spelling):
+    labels = list(map(SPELLINGS[spelling], SHORT_NAMES))
+    assert np.array_equal(read_columns(tmp_path, (labels, ANGLES)), reference(CLIP))
+
+
+@pytest.mark.parametrize("other", ["{}_vel", "dq_{}", "{}.effort", "tau_{}", "{} (rad/s)", "qDot_{}", "q_des_{}"])
+def test_other_quantities_are_not_taken_for_angles(tmp_path, other):
+    others = labelled(other, ANGLES / 2)
+    assert np.array_equal(read_columns(tmp_path, others, labelled("q_{}")), reference(CLIP))
+    if "des" not in other:
+        with pytest.raises(pe.InputError, match="no column for the angle of left_hip_pitch_joint"):
+            read_columns(tmp_path, others)
+
+
+def test_degrees_are_converted_where_the_header_says_so(tmp_path):
+    assert_allclose(read_columns(tmp_path, labelled("{} (deg)", np.degrees(ANGLES))), reference(CLIP), atol=1e-6)
+
+
+def test_numbered_labels_give_the_order_of_their_numbers(tmp_path):
+    order = sorted(range(29), key=str)
+    found = read_columns(tmp_path, ([f"q{joint}" for joint in order], CLIP.qpos[:, 7:][:, order]))
+    assert np.array_equal(found, reference(CLIP))
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        ([([name.replace("_pitch", "_y") for name in SHORT_NAMES], ANGLES)], "no column for the angle of left_hip_p"),
+        ([([f"right_leg{i}" for i in range(29)], ANGLES)], "names joints, as in 'right_leg0'"),
+        ([([*SHORT_NAMES[:-1], SHORT_NAMES[-1] + "_target"], ANGLES)], "'left_wrist_yaw_target' is an angle"),
+        ([labelled("{}_real"), labelled("{}_sim")], "both 'left_hip_pitch_real' and 'left_hip_pitch_sim'"),
+        ([([*SHORT_NAMES, "spare"], ANGLES)], "37 labels and its rows 36 columns"),
+        ([([f"dq{i}" for i in range(29)], ANGLES)], "'dq0' is where a position or an angle is expected"),
+    ],
+)
+def test_a_header_that_cannot_be_matched_is_refused_and_never_ignored(tmp_path, groups, message):
+    with pytest.raises(pe.InputError, match=f"a.csv: .*{message}"):
+        read_columns(tmp_path, *groups)
+
+
+def test_a_sonic_folder_follows_its_header_too(tmp_path):
+    folder = write(CLIP, tmp_path, "sonic_root_only")
+    np.savetxt(folder / "joint_pos.csv", ANGLES, delimiter=",", header=",".join(SHORT_NAMES), comments="")
+    assert_allclose(pe.load_motions(folder).qpos, reference(CLIP), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("label", "times"),
+    [
+        ("time", np.arange(11) / 50),
+        ("Time (ms)", np.arange(11) * 20),
+        ("t_sec", 3 + np.arange(11) / 50),
+        ("timestamp", 1.7e9 + np.arange(11) / 50),
+        ("timestamp", 1.7e18 + np.arange(11) * 2e7),
+    ],
+)
+def test_a_time_column_gives_the_rate_and_refuses_a_flag_that_contradicts_it(tmp_path, label, times):
+    groups = labelled("{}"), ([label], times)
+    for fps in (None, 50):
+        assert np.array_equal(read_columns(tmp_path, *groups, fps=fps), reference(CLIP))
+    with pytest.raises(pe.InputError, match="time column gives 50 fps and the stated rate is 30 fps"):
+        read_columns(tmp_path, *groups, fps=30)
+
+
+def test_rounded_times_agree_with_their_rate_and_frame_numbers_give_none(tmp_path):
+    at_30 = reference(pe.Clip("slow", CLIP.qpos, 30))
+    for times, fps in [((np.arange(11) / 30).round(3), None), ((np.arange(11) / 30).round(2), 30), (np.arange(11), 30)]:
+        assert np.array_equal(read_columns(tmp_path, labelled("{}"), (["t"], times), fps=fps), at_30)
+    with pytest.raises(pe.InputError, match="stores no frame rate"):
+        pe.load_motions(tmp_path)
+    (tmp_path / "a.csv").write_text(numbered("", step=0.02).partition("\n")[2])
+    with pytest.raises(pe.InputError, match="time column gives 50 fps"):
+        pe.load_motions(tmp_path, fps=60)
 
 
 MANIFEST = "motions:\n  - file: clips/dance0.npz\n    weight: 2.5\n  - file: clips/dance1.npz\n"
@@ -111,7 +216,6 @@ def test_a_manifest_states_conventions_for_all_and_for_each(tmp_path):
     [
         ("", "not a list of clips"),
         ("seed: 1", "not a list of clips"),
-        ("motions: []", "names no clips"),
         ("motions:\n\t- a.npz", "not valid YAML"),
         (MANIFEST.replace("weight", "wieght"), "entry 1: unknown key 'wieght'; did you mean 'weight'"),
         (MANIFEST.replace("2.5", "-1"), "entry 1: weight: .* greater than or equal to 0"),

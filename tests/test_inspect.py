@@ -44,6 +44,7 @@ def turned(angles):
         (with_offset(slice(20, None), WRIST, 1), "joint_speed", "left_wrist_roll_joint turns at 50 rad/s at frame 20"),
         (with_offset(slice(None), 2, -0.1), "under_floor", "ankle_roll_link is 0.0"),
         (with_offset(slice(None), 2, 0.5), "floating", "no nearer to the floor than 0.5"),
+        (with_offset(slice(None), 2, 0.1), "floating", "no nearer to the floor than 0.1"),
     ],
 )
 def test_each_defect_is_found_with_its_place(clip, kind, detail):
@@ -68,8 +69,8 @@ def test_frames_are_numbered_as_in_the_file_when_it_is_trimmed(tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     write(dancing(1, 2, 30), tmp_path, "kimodo.csv")
-    write(with_offset(0, 2, 1.5), tmp_path, "isaac.npz")
-    write_npz(with_offset(0, 2, 1.5), tmp_path / "twin.npz")
+    write(with_offset(8, 2, 1.5), tmp_path, "isaac.npz")
+    write_npz(with_offset(8, 2, 1.5), tmp_path / "twin.npz")
     return tmp_path
 
 
@@ -79,7 +80,7 @@ def test_inspect_tells_what_was_read_and_how(folder, capsys):
         "Clip    Seconds  Weight  Read as",
         "isaac      1.20       1  npz, 50 fps (stored), wxyz (bodies), isaac order (bodies)",
         "  duplicate: twin",
-        "  teleport: the root jumps 1.50 m at frame 1",
+        "  teleport: the root jumps 1.50 m at frame 8",
         "kimodo     2.00       1  CSV, 30 fps (stated), wxyz (floor), mujoco order (format)",
         "",
         "Clips: 2 (0.1 min). Duplicates: 1. With defects: 1 (teleport 1).",
@@ -98,12 +99,25 @@ def test_inspect_shows_the_good_clips_beside_the_bad_files_and_fails(folder, cap
 
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_scores_flag_defective_clips_and_still_count_them(folder, capsys, in_memory):
-    clips = [with_offset(0, 2, 1.5), dancing(1)] if in_memory else folder
-    print_result(pe.score(mlp_policy(), clips, out=folder / "out", fps=30, sim="mujoco", max_steps=10))
+    clips = [with_offset(8, 2, 1.5), dancing(1)] if in_memory else folder
+    print_result(pe.score(mlp_policy(), clips, out=folder / "out", fps=30, sim="mujoco", max_steps=10, repeats=1))
     assert [(row["defects"], row["success"]) for row in read_rows(folder / "out")] == [("teleport", "0"), ("", "1")]
     summary = json.loads((folder / "out/summary.json").read_text())
     assert (summary["num_defective"], summary["num_defective_failed"], summary["success_rate"]) == (1, 1, 0.5)
     assert "defects in 1 clip, of which 1 failed" in capsys.readouterr().out
+
+
+def test_names_cannot_steer_the_terminal_or_forge_a_line(tmp_path, capsys, caplog):
+    name = "a\x1b[2J\nb"
+    write_npz(dancing(), tmp_path / f"{name}.npz")
+    write_npz(dancing(), tmp_path / f"{name}twin.npz")
+    (tmp_path / f"{name}.csv").touch()
+    assert main(["pack", str(tmp_path), "--skip-bad", "--out", str(tmp_path / f"{name}.motionlib")]) == 0
+    assert main(["pack", str(tmp_path), "--skip-bad", "--out", str(tmp_path / f"{name}.motionlib")]) == 0
+    assert main(["inspect", str(tmp_path), "--skip-bad"]) == 0
+    out, err = capsys.readouterr()
+    assert "\x1b" not in out + err + "".join(caplog.messages)
+    assert "\na\\x1b[2J\\nb.npz " in out
 
 
 def test_help_imports_neither_numpy_nor_torch():

@@ -1,5 +1,6 @@
 """Resampling, identity by content, names, and the paths that make up a library."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -86,6 +87,32 @@ def test_folders_globs_and_lists_give_the_same_library(tmp_path):
         ]
 
 
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.npz"])
+def test_links_to_parent_folders_are_not_followed_and_others_are(tmp_path, pattern):
+    write_dances(tmp_path / "clips", 1)
+    for seed, folder in enumerate(["linked", "beside"], start=1):
+        (tmp_path / folder).mkdir()
+        writers.write_npz(dancing(seed), tmp_path / folder / f"dance{seed}.npz")
+    links = {"clips/a": ".", "clips/b": ".", "clips/up": "..", "clips/more": "../linked", "linked/back": "../clips"}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(target)
+    # In a process of its own, which can be stopped if it hangs.
+    command = [sys.executable, "-m", "protomotions_eval", "inspect", tmp_path / "clips" / pattern, "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)["clips"]
+    assert [(clip["name"], clip["duplicates"]) for clip in found] == [("dance0", []), ("dance1", [])]
+
+
+def test_a_recorded_dataset_and_a_table_of_results_beside_clips_are_passed_over(tmp_path):
+    write_dances(tmp_path, 2)
+    outputs = ["set/meta/info.json", "set/data/chunk-000/a.parquet", "set/result/summary.json"]
+    for file in (tmp_path / name for name in [*outputs, "sims/differences.csv", "sims/sim2sim.json"]):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("{}")
+    found = pe.inspect_motions(tmp_path)
+    assert (len(found.clips), found.problems, found.passed_over) == (2, [], [tmp_path / "set"])
+    assert pe.inspect_motions([tmp_path, tmp_path / "set"]).passed_over == []
+
+
 def test_namesakes_get_as_much_of_their_paths_as_tells_them_apart(tmp_path):
     for seed, folder in enumerate(["set/a", "set/b/c"]):
         (tmp_path / folder).mkdir(parents=True)
@@ -98,7 +125,7 @@ def test_namesakes_get_as_much_of_their_paths_as_tells_them_apart(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_is_not_a_clip_is_passed_over_in_a_folder_and_refused_by_name(tmp_path):
     write_dances(tmp_path, 1)
-    pe.score(mlp_policy(), tmp_path, out=tmp_path / "results", sim="mujoco")
+    pe.score(mlp_policy(), tmp_path, out=tmp_path / "results", sim="mujoco", repeats=1)
     (tmp_path / "params").mkdir()
     (tmp_path / "params/env.pkl").write_bytes(pickle.dumps({"seed": 1}))
     torch.save({"model_state_dict": torch.nn.Linear(2, 2).state_dict()}, tmp_path / "model_100.pt")

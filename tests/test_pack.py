@@ -1,6 +1,8 @@
 """Packed libraries, subsets, splits and lists of failures."""
 
 import os
+import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +13,11 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import protomotions_eval as pe
+from motion_lib.defects import Defect
+from motion_lib.library import ClipInfo, StoredClip
+from motion_lib.lists import list_line
 from motion_lib.selection import split
+from motion_lib.sources import names_from
 from protomotions_eval.cli import main
 from tests import clip_writers as writers
 from tests.clip_writers import dancing, names, write, write_dances
@@ -30,7 +36,7 @@ def teleporting(seed):
     return clip
 
 
-def test_a_pack_holds_the_very_library_and_is_mapped():
+def test_a_pack_holds_the_very_library():
     write(dancing(20), Path(), "beyondmimic.onnx")
     write(teleporting(21), Path(), "gmr.pkl")
     entries = "[clips, beyondmimic.onnx, {file: gmr.pkl, weight: 3}, {file: clips/dance1.npz, name: twin}]"
@@ -44,13 +50,10 @@ def test_a_pack_holds_the_very_library_and_is_mapped():
     assert placeless[0] == placeless[1]
     assert (opened.clips[2].aliases, opened.weights[-1], len(opened.clips[-1].defects)) == (("twin",), 3, 1)
     assert np.array_equal(load_file("all.motionlib")["qpos"], direct.qpos)
-    owner = opened.qpos
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    assert isinstance(owner, np.memmap)
+    assert np.array_equal(pickle.loads(pickle.dumps(pe.load_motions("all.motionlib"))).qpos, direct.qpos)
     assert Path("all.motionlib").stat().st_mode == Path("all.yaml").stat().st_mode
-    assert rows(pe.score(mlp_policy(), "all.motionlib", sim="mujoco")) == rows(
-        pe.score(mlp_policy(), direct, sim="mujoco")
+    assert rows(pe.score(mlp_policy(), "all.motionlib", sim="mujoco", repeats=1)) == rows(
+        pe.score(mlp_policy(), direct, sim="mujoco", repeats=1)
     )
 
 
@@ -83,9 +86,65 @@ def test_subsets_by_name_pattern_and_list(source):
         pe.load_motions(source, exclude="*")
 
 
-def test_an_excluded_file_is_not_read():
+def test_a_bad_file_can_be_excluded():
     Path("clips/notes.csv").write_text("name,comment")
     assert len(pe.load_motions("clips", exclude="notes")) == 10
+
+
+@pytest.mark.parametrize("sources", [["clips"], ["all.motionlib"], ["all.pt"], ["rest.motionlib", "clips/twin.npz"]])
+@pytest.mark.parametrize("trim_end", [0, 1])
+def test_excluding_a_clip_excludes_its_content_under_every_name(sources, trim_end):
+    pe.pack("clips", "rest.motionlib")
+    writers.write_npz(dancing(3, 0.26), "clips/twin.npz")
+    pe.pack("clips", "all.motionlib")
+    clips = [dancing(seed, 0.1) for seed in range(10)]
+    writers.write_protomotions_library([*clips, replace(clips[3], name="twin")], "all.pt")
+    if trim_end and len(sources) > 1:
+        shutil.copy("clips/twin.npz", "twin.npz")
+        sources = ["rest.motionlib", *pe.pack("twin.npz", "twin.motionlib")]
+    for name in ("twin", "dance3"):
+        assert names(pe.load_motions(sources, exclude=name, trim_end=trim_end)) == [
+            f"dance{i}" for i in range(10) if i != 3
+        ]
+    assert names(pe.load_motions(sources, only="dance[34]", exclude="twin", trim_end=trim_end)) == ["dance4"]
+    assert pe.load_motions(sources, trim_end=trim_end).clips[3].aliases == ("twin",)
+
+
+def test_an_empty_list_of_failures_is_a_list_of_no_clips():
+    assert pe.score(mlp_policy(), "clips", out="out", sim="mujoco", repeats=1, max_steps=1).success_rate == 1
+    empty = "out/failed_clips.txt"
+    assert len(pe.load_motions("clips", exclude=empty)) == len(pe.load_motions(["clips", empty])) == 10
+    assert names(pe.load_motions("clips", only=[empty, "dance1"])) == ["dance1"]
+    with pytest.raises(pe.InputError, match="no clips to score: the lists are empty"):
+        pe.load_motions(empty)
+
+
+AWKWARD_NAMES = ["a\tb", "a\\b", "a\nb", "a\u2028b", ' "a" ', "#a", '{"a"}', "a\x1b[2J", "a.b", "a\udcffb\t"]
+
+
+def test_a_list_of_failures_replays_any_name():
+    Path("odd").mkdir()
+    for seed, name in enumerate(AWKWARD_NAMES):
+        writers.write_npz(teleporting(seed), f"odd/{name}.npz")
+    writers.write_sonic(teleporting(20), Path("odd/folder "))
+    first = pe.score(mlp_policy(), "odd", out="out", sim="mujoco", repeats=1)
+    assert len(first.failed_clips) == len(AWKWARD_NAMES) + 1
+    for library in (pe.load_motions("out/failed_clips.txt"), pe.load_motions("odd", only="out/failed_clips.txt")):
+        assert [(it.name, it.digest) for it in library.clips] == [(it.name, it.digest) for it in first.failed_clips]
+
+
+@given(st.text(min_size=1))
+def test_a_list_gives_back_the_name_of_a_clip_that_has_no_file(tmp_path_factory, name):
+    file = tmp_path_factory.mktemp("list") / "failed_clips.txt"
+    file.write_text(list_line(ClipInfo(name, "", None, ())) + "\n", "utf-8")
+    assert names_from([str(file)]).exact == {name}
+
+
+def test_a_list_of_0_2_with_a_tab_or_a_backslash_in_a_path_is_read():
+    for seed, name in enumerate(["a\tb", "a\\b", "c\td"]):
+        writers.write_npz(dancing(seed), f"{name}.npz")
+    Path("old.txt").write_text('a\tb.npz\na\\b.npz\nc\td.npz\t{"name": "c"}\n')
+    assert names(pe.load_motions("old.txt")) == ["a\tb", "a\\b", "c"]
 
 
 def test_a_split_is_seeded_and_keeps_duplicates_together():
@@ -119,14 +178,25 @@ def test_the_failures_of_every_kind_of_source_are_scored_again_without_flags():
     write(teleporting(25), Path(), "bones.csv")
     Path("a.yaml").write_text("[{file: bones.csv, fps: 60, name: renamed, trim_end: 2}]")
     settings = {"fps": 40, "quat_order": "xyzw", "trim_start": 1}
-    first = pe.score(mlp_policy(), ["clips", "more", "a.yaml"], out="out", sim="mujoco", **settings)
+    first = pe.score(
+        mlp_policy(), ["clips", "more", "more/a.motionlib", "a.yaml"], out="out", sim="mujoco", repeats=1, **settings
+    )
     failed = {clip.name for clip in first.failed_clips}
     assert {"more/dance0.csv", "sonic", "dance22", "gmr", "renamed"} <= failed
     assert len(failed) < first.num_evaluated
 
     expected = {key: row for key, row in rows(first).items() if key[0] in failed}
-    assert rows(pe.score(mlp_policy(), "out/failed_clips.txt", sim="mujoco")) == expected
-    assert set(names(pe.load_motions(["clips", "more", "a.yaml"], only="out/failed_clips.txt", **settings))) == failed
+    assert rows(pe.score(mlp_policy(), "out/failed_clips.txt", sim="mujoco", repeats=1)) == expected
+    assert (
+        set(
+            names(
+                pe.load_motions(
+                    ["clips", "more", "more/a.motionlib", "a.yaml"], only="out/failed_clips.txt", **settings
+                )
+            )
+        )
+        == failed
+    )
 
 
 def rewrite(version="1", **changes):
@@ -140,7 +210,8 @@ def rewrite(version="1", **changes):
         (lambda: os.truncate("a.motionlib", 0), "cut short"),
         (lambda: rewrite(steps=np.full(10, 1000)), "damaged"),
         (lambda: rewrite(weights=np.full(10, np.nan)), "damaged"),
-        (lambda: rewrite(version="2"), "format version 2"),
+        (lambda: rewrite(version="2", weights=np.zeros(10)), "damaged"),
+        (lambda: rewrite(version="3"), "format version 3"),
         (lambda: pe.pack("clips", "a.motionlib", control_fps=60), "pack its clips again with --control-fps 50"),
     ],
 )
@@ -170,6 +241,123 @@ def test_bad_arguments_get_one_line_and_write_nothing(capsys, arguments, message
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.name for path in Path().iterdir()] == ["clips"]
+
+
+def score_saving(motions, rollouts):
+    return pe.score(mlp_policy(), motions, sim="mujoco", repeats=1, save_rollouts=rollouts)
+
+
+@pytest.mark.parametrize("paths", ["clips", "clips/*", "clips/**"])
+def test_rollouts_and_packs_in_a_folder_of_clips_are_not_scored_as_clips(paths, caplog):
+    pe.pack("clips", "clips/packs/all.motionlib")
+    Path("clips/dance3.npz").unlink()
+    first, second = (score_saving(paths, "clips/rollouts.motionlib") for _ in range(2))
+    assert (rows(first), first.num_evaluated) == (rows(second), 9)
+    assert "rollouts.motionlib" in caplog.text
+    assert [path.name for path in pe.inspect_motions(paths).passed_over] == ["all.motionlib", "rollouts.motionlib"]
+    assert len(pe.load_motions([paths, "clips/rollouts.motionlib"])) == 18
+
+
+def test_a_folder_of_nothing_but_libraries_gives_the_packed_clips_and_not_the_rollouts():
+    pe.pack("clips", "packs/all.motionlib")
+    score_saving("packs", "packs/rollouts.motionlib")
+    writers.write_version_1(pe.MotionLib([dancing(20)], 50.0), "packs/old_rollouts.motionlib", reading="")
+    assert pe.load_motions("packs").digest == pe.load_motions("clips").digest
+    assert len(pe.load_motions("packs/*.motionlib")) == 21
+    Path("packs/all.motionlib").unlink()
+    with pytest.raises(pe.InputError, match=r"to read .*old_rollouts\.motionlib, give its own path"):
+        pe.load_motions("packs")
+
+
+def packed_in(version):
+    if version == 1:
+        writers.write_version_1(pe.load_motions("clips"), "a.motionlib")
+    else:
+        pe.pack("clips", "a.motionlib")
+    return Path("a.motionlib")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("settings", [{}, {"exclude": "dance0"}, {"trim_end": 1}])
+def test_a_zeroed_block_is_an_error_and_no_other_score(version, settings):
+    with packed_in(version).open("r+b") as file:
+        file.seek(8192)
+        file.write(bytes(512))
+    with pytest.raises(pe.InputError, match=r"a\.motionlib: the frames of clip dance\d do not match their hash"):
+        pe.score(mlp_policy(), "a.motionlib", sim="mujoco", repeats=1, **settings)
+    assert main(["inspect", "a.motionlib"]) == 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("change", ["replaced", "removed", "rewritten", "emptied"])
+def test_a_pack_that_changes_while_open_never_gives_other_frames(version, is_used, change):
+    file, expected = packed_in(version), pe.load_motions("clips").qpos
+    library = pe.load_motions(file)
+    if is_used:
+        assert np.array_equal(library.qpos, expected)
+    other = file.read_bytes().replace(expected[20].tobytes(), expected[21].tobytes())
+    if change in ("replaced", "removed"):
+        file.unlink()
+    if change != "removed":
+        file.write_bytes(b"" if change == "emptied" else other)
+    if is_used or change in ("replaced", "removed"):
+        assert np.array_equal(library.qpos, expected)
+    else:
+        with pytest.raises(pe.InputError, match=r"a\.motionlib: .*rewritten while open"):
+            pe.score(mlp_policy(), library, sim="mujoco", repeats=1)
+
+
+def test_a_pack_of_version_1_is_checked_for_what_its_release_missed():
+    glitched = dancing(1)
+    glitched.qpos[0, 0] += 0.1
+    writers.write_version_1(pe.MotionLib([dancing(0), glitched], 50.0), "a.motionlib")
+    library = pe.load_motions("a.motionlib")
+    assert [list(dict(clip.defects)) for clip in library.clips] == [[], ["start_glitch"]]
+    assert np.array_equal(library.clip(0).qpos, writers.reference(dancing(0)))
+    np.testing.assert_allclose(library.clip(1).qpos, writers.reference(dancing(1).window(1, 99)), atol=1e-6)
+    assert pe.load_motions("a.motionlib", trim_start=0).digest == pe.MotionLib([dancing(0), glitched], 50.0).digest
+
+    buried = StoredClip.of(writers.y_up(dancing(2)), 50.0, (Defect("under_floor", ""),))
+    writers.write_version_1(pe.MotionLib([dancing(0), buried], 50.0), "b.motionlib")
+    with pytest.raises(pe.InputError, match="clip dance2: its up axis is y"):
+        pe.load_motions("b.motionlib")
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("writer", ["pack", "save_rollouts"])
+def test_an_input_is_never_overwritten(link, writer):
+    write_to = {"pack": pe.pack, "save_rollouts": score_saving}[writer]
+    write_to("clips", "a.motionlib")
+    write_to("clips", "a.motionlib")  # What was written for the same purpose may be replaced.
+    before, out = Path("a.motionlib").read_bytes(), "a.motionlib" if link is None else "link.motionlib"
+    if link is not None:
+        link("a.motionlib", out)
+    shutil.copy("a.motionlib", "0.motionlib")  # Its clips stand in for their duplicates in the other file.
+    Path("list.txt").write_text("a.motionlib")
+    for inputs in ("a.motionlib", "list.txt", "[0a].motionlib"):
+        with pytest.raises(pe.InputError, match="would overwrite its own input"):
+            write_to(inputs, out)
+    assert Path(out).read_bytes() == before
+
+
+def test_a_file_that_was_written_for_something_else_is_refused_before_the_work(monkeypatch):
+    Path("notes.motionlib").write_text("mine")
+    pe.pack("clips", "packed.motionlib")
+    writers.write_version_1(pe.load_motions("clips"), "old.motionlib")
+    score_saving("clips", "set.test.motionlib")
+    before = {file: file.read_bytes() for file in Path().glob("*.motionlib")}
+    monkeypatch.setattr("protomotions_eval.evaluator.scheduler.Scheduler.drain", None)
+    for name in ("notes", "packed", "old"):
+        with pytest.raises(pe.InputError, match=f"{name}.motionlib: .*not known to be written by save_rollouts"):
+            score_saving("clips", f"{name}.motionlib")
+    Path("clips/broken.csv").touch()  # Reading the clips would give another error.
+    for out, shares in (("notes.motionlib", None), ("set.motionlib", {"train": 1, "test": 1})):
+        with pytest.raises(pe.InputError, match="not known to be written by `pack`"):
+            pe.pack("clips", out, split=shares)
+    assert {file: file.read_bytes() for file in Path().glob("*.motionlib")} == before
+    pe.pack("clips/dance0.npz", "old.motionlib")
+    assert len(pe.load_motions("old.motionlib")) == 1
 
 
 def test_a_failed_write_leaves_the_earlier_pack(monkeypatch):

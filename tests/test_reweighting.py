@@ -1,3 +1,4 @@
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ import protomotions_eval as pe
 from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.results.result import Verdicts
 from protomotions_eval.runtime.kernels import open_device
+from tests.clip_writers import write_dances
 from tests.helpers import make_evaluator, mixed_clips, swaying
 
 PROTOMOTIONS = {"uniform_share": 0, "stubborn_share": 1}
@@ -72,6 +74,21 @@ def test_exclusions_are_names_patterns_and_a_runs_newest_failures(tmp_path):
             make(2, exclude=[exclude])
 
 
+def test_a_run_without_failures_excludes_nothing(tmp_path):
+    (tmp_path / "failed_motions").mkdir()
+    (tmp_path / "failed_motions/epoch_00000001.txt").touch()
+    assert make(3, exclude=[str(tmp_path)])[1].weights.all()
+
+
+def test_a_clip_is_excluded_under_its_duplicates_name_also_from_a_trimmed_pack(tmp_path):
+    write_dances(tmp_path, 2)
+    shutil.copy(tmp_path / "dance1.npz", tmp_path / "held_out.npz")
+    library = pe.load_motions(list(pe.pack(tmp_path, tmp_path / "a.motionlib")), trim_end=1)
+    manager = pe.MimicMotionManager(library, 1, open_device("cpu"), seed=0)
+    Reweighter(library, manager, pe.ReweightingConfig(exclude=["held*"]))
+    assert manager.weights.tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(("time_bins", "share"), [(True, 0.5 + 0.5 * 50 / 320), (False, 50 / 320)])
 def test_time_bins_start_episodes_just_before_the_failure(time_bins, share):
     reweighter, manager = make(2, steps=320, num_envs=20_000, time_bins=time_bins)
@@ -85,7 +102,7 @@ def test_time_bins_start_episodes_just_before_the_failure(time_bins, share):
 
 def test_an_evaluation_raises_the_chances_of_failed_clips_and_still_scores_excluded_ones():
     agent = make_evaluator("mujoco", mixed_clips(5), 3).agent
-    config = pe.EvaluatorConfig(reweighting={"exclude": ["sway03"]})
+    config = pe.EvaluatorConfig(repeats=1, reweighting={"exclude": ["sway03"]})
     assert pe.MimicEvaluator(agent, None, config).evaluate().success_rate == 0.6
     failed, passed, _, excluded, _ = agent.env.motion_manager.weights
     assert failed > 0.25 > passed > excluded == 0

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -16,6 +16,18 @@ from motion_lib.skeleton import JointOrder
 
 MAX_CLIP_BYTES = 512 * 2**20
 """The most that one clip may hold, on disk or unpacked. An hour of the G1 at 120 fps is 150 MB as CSV."""
+_RATE_TOLERANCE = 0.01  # People call 29.85 fps 30.
+
+
+class Clock(NamedTuple):
+    """The frame rate that a column of times shows."""
+
+    fps: float
+    uncertainty: float
+    """In frames a second, from the rounding and the jitter of the times."""
+
+    def agrees_with(self, fps: float) -> bool:
+        return abs(fps - self.fps) <= self.uncertainty + _RATE_TOLERANCE * fps
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +55,7 @@ class Recording:
     name: str | None = None
     """The clip's name within a library file."""
     weight: float = 1.0
+    clock: Clock | None = None
 
     def __post_init__(self) -> None:
         arrays = (self.root_pos, self.root_quat, self.joint_pos, self.body_pos, self.qvel)

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from motion_lib.errors import refuse_files
+from motion_lib.wording import printable
 from protomotions_eval.cli.settings import add_clip_arguments, clip_settings
 
 if TYPE_CHECKING:
@@ -24,16 +25,15 @@ def run(arguments: argparse.Namespace) -> None:
     from protomotions_eval.motions import inspect_motions
 
     found = inspect_motions(arguments.paths, **clip_settings(arguments))
-    has_rows = found.clips or not found.problems
-    clips = _rows(distinct(found.clips), arguments.control_fps) if has_rows else []
+    clips = _rows(distinct(found.clips), arguments.control_fps) if found.clips else []
     passed_over = [str(path) for path in dict.fromkeys(found.passed_over)]
     if arguments.json:
         report = {"clips": clips, "bad_files": found.problems, "not_clips": passed_over}
         print(json.dumps({"format_version": _FORMAT_VERSION} | report, indent=2))
     elif clips:
-        notes = [f"Not a clip: {path}" for path in passed_over]
+        notes = [f"Passed over: {path}" for path in passed_over]
         notes += [f"Skipped {problem}" for problem in found.problems if arguments.skip_bad]
-        print("\n".join([*_table(clips), "", *notes, _totals(clips)]).encode(errors="backslashreplace").decode())
+        print("\n".join(map(_one_line, [*_table(clips), "", *notes, _totals(clips)])))
     if not (arguments.skip_bad and clips):
         refuse_files(found.problems, bool(clips))
 
@@ -56,13 +56,19 @@ def _rows(clips: list["StoredClip"], fps: float) -> list[dict[str, Any]]:
 
 def _table(clips: list[dict[str, Any]]) -> list[str]:
     """Plain lines, which grep can search and which print at once for a hundred thousand clips."""
-    width = max(len("Clip"), *(len(clip["name"]) for clip in clips))
+    names = [_one_line(clip["name"]) for clip in clips]
+    width = max(len("Clip"), *map(len, names))
     lines = [f"{'Clip':{width}}  Seconds  Weight  Read as"]
-    for clip in clips:
-        lines.append(f"{clip['name']:{width}}  {clip['seconds']:7.2f}  {clip['weight']:6.3g}  {clip['reading']}")
-        lines += [f"  duplicate: {name}" for name in clip["duplicates"]]
+    for name, clip in zip(names, clips, strict=True):
+        lines.append(f"{name:{width}}  {clip['seconds']:7.2f}  {clip['weight']:6.3g}  {clip['reading']}")
+        lines += [f"  duplicate: {alias}" for alias in clip["duplicates"]]
         lines += [f"  {kind}: {detail}" for kind, detail in clip["defects"].items()]
     return lines
+
+
+def _one_line(text: str) -> str:
+    """Names, readings and defects come from files, and must neither steer the terminal nor start a line."""
+    return text if text.isprintable() else printable(text).replace("\n", "\\n")
 
 
 def _totals(clips: list[dict[str, Any]]) -> str:

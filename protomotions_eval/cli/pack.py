@@ -2,7 +2,7 @@
 
 import argparse
 
-from motion_lib.wording import counted
+from motion_lib.wording import counted, printable
 from protomotions_eval.cli.settings import add_clip_arguments, clip_settings
 
 
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     for file, library in written.items():
         minutes, defective = library.steps.sum() / library.fps / 60, sum(bool(clip.defects) for clip in library.clips)
         size = counted(len(library), "clip")
-        print(f"{file}: {size}, {minutes:,.1f} min at {library.fps:g} Hz, {defective:,} with defects")
+        print(f"{printable(str(file))}: {size}, {minutes:,.1f} min at {library.fps:g} Hz, {defective:,} with defects")
 
 
 def _shares(text: str) -> dict[str, float]:

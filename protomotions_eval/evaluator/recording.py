@@ -8,8 +8,15 @@ import torch
 
 from motion_lib.clip import Clip
 from motion_lib.library import MotionLib, StoredClip, Tables
+from motion_lib.packed import check_replaceable, save_packed
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.results.files import prepare_folder, save_library
+from protomotions_eval.results.files import prepare_folder, staged
+
+
+def check_rollouts_path(path: Path, library: MotionLib) -> None:
+    """Rollouts may replace earlier rollouts, unless those are the clips that are being played."""
+    sources = {*library.inputs, *(clip.source for clip in library.clips if clip.source is not None)}
+    check_replaceable(path, "rollouts", sources)
 
 
 class Tape:
@@ -33,6 +40,7 @@ class Recording:
     """Each clip's first episode, in a scratch file that is laid out like the library."""
 
     def __init__(self, env: TrackingEnv, jobs_per_clip: int, path: Path) -> None:
+        check_rollouts_path(path, env.motion_lib)
         prepare_folder(path.parent)
         self._env, self._jobs_per_clip, self._path = env, jobs_per_clip, path
         self._frames = np.zeros(len(env.motion_lib), int)
@@ -64,4 +72,6 @@ class Recording:
             tables = Tables(
                 self._qpos[:end], library.qvel[:0], self._frames[played] - 1, np.zeros(count, bool), np.ones(count)
             )
-            save_library(MotionLib.from_tables(infos, tables, library.fps), self._env.robot.joint_names, self._path)
+            rollouts, name = MotionLib.from_tables(infos, tables, library.fps), self._path.name
+            with staged(self._path.parent, [name]) as staging:
+                save_packed(rollouts, self._env.robot.joint_names, staging / name, "rollouts")
