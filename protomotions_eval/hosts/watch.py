@@ -29,6 +29,10 @@ from protomotions_eval.sim import choose_device, choose_engine
 _log = logging.getLogger(__name__)
 
 
+def _warn_of_broken(path: Path, error: InputError) -> None:
+    _log.warning("not scored: %s", printable(str(error)))
+
+
 def watch(
     run: str | Path,
     motions: Paths | MotionLib | None = None,
@@ -38,9 +42,7 @@ def watch(
     once: bool = False,
     interval: float = 2.0,
     on_scored: Callable[[Scored, Scoreboard], None] = lambda scored, board: None,
-    on_broken: Callable[[Path, InputError], None] = lambda path, error: _log.warning(
-        "not scored: %s", printable(str(error))
-    ),
+    on_broken: Callable[[Path, InputError], None] = _warn_of_broken,
     config: str | Path | None = None,
     **settings: Any,
 ) -> Scoreboard:
