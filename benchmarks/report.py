@@ -64,7 +64,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             first, second, out = (Path(scratch, name) for name in ("first", "second", "out"))
             large = enlarged(result, count, seed=0)
-            save_result(enlarged(result, count, seed=1), second)
+            other = enlarged(result, count, seed=1)
+            save_result(other, second)
+            write_report(second, other)
             figures = [seconds(save_result, large, first), seconds(write_report, first, large)]
             figures += [(first / "report.html").stat().st_size / 1e6, seconds(load_result, first)]
             figures += [seconds(compare, [first, second], out=out)]

@@ -105,6 +105,7 @@ def test_the_page_shows_what_was_scored(tmp_path, visit):
         assert row.inner_text().split()[:2] == [name, f"{rule['success_rate']:.1%}"]
     assert page.inner_text(".bodies table").split() == ["torso_link", "4"]
     assert summary["provenance"]["checkpoint_sha256"] in page.inner_text("#provenance")
+    assert f"From {summary['provenance']['contract_source']}, at 50 Hz" in page.inner_text("#provenance")
     assert column(page, "Result") == ["failure"] * 4 + ["success"] * 6
 
     sort_by(page, "Clip")
@@ -503,8 +504,22 @@ def test_comparing_again_removes_the_earlier_copies_and_nothing_else(tmp_path, v
     for note in notes:
         note.write_text("mine")
     compare(runs[:2], out=out)
-    kept = {file for file in out.rglob("*") if file.is_file() and file.suffix != ".json"}
+    kept = {file for file in out.rglob("*") if file.is_file() and file.suffix not in (".json", ".lock")}
     assert len(notes) == 3 and kept == files_reached(visit, out / "report.html") | set(notes)
+
+
+def test_a_users_page_is_neither_copied_nor_replaced_by_a_comparison(tmp_path, visit):
+    runs, taken = [saved(tmp_path / name, [1]) for name in "ab"], tmp_path / "taken"
+    taken.mkdir()
+    for folder in (runs[0], taken):
+        (folder / "report.html").write_text("mine")
+    with pytest.raises(pe.InputError, match="not a file that protomotions-eval wrote"):
+        compare(runs, out=taken)
+    assert [file.name for file in taken.iterdir()] == ["report.html"]
+    compare(runs, out=tmp_path / "out")
+    page = visit(tmp_path / "out/report.html")
+    page.locator("a.score").first.click()
+    assert page.inner_text(".headline") == "100.0%" and (runs[0] / "report.html").read_text() == "mine"
 
 
 def test_a_sweep_links_its_own_runs_and_renews_pages_of_an_earlier_release(tmp_path, visit):

@@ -11,6 +11,7 @@ from motion_lib.errors import InputError
 from motion_lib.paths import user_path
 from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, find_checkpoints
 from protomotions_eval.results.files import write_atomically
+from protomotions_eval.results.ownership import check_replaceable
 from protomotions_eval.results.ranking import Comparison, paired, rank
 from protomotions_eval.results.report.linked import place_pages, remove_unlinked_pages
 from protomotions_eval.results.report.page import (
@@ -47,6 +48,7 @@ def write_sweep_report(out: str | Path) -> Path:
 
 def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
     """Writes `comparison.json` and a page that links to nothing outside `folder`."""
+    check_replaceable(folder, (COMPARISON_FILE, PAGE))  # Before any page is copied into the folder.
     summary = comparison.summary
     runs = (
         Path(it) for mode in summary["modes"].values() for entry in mode["ranking"] for it in entry["folders"].values()
