@@ -84,7 +84,7 @@ def launch(config: TrainConfig, layout: Layout, logger: Logger) -> Fabric:
 
 def reported_by_rank_zero(reporter: ErrorReporter) -> AbstractContextManager[None]:
     """For the time before the ranks have met, when all of them run into the same errors."""
-    return reporter() if rank_zero_only.rank == 0 else nullcontext()
+    return reporter() if rank_zero_only.rank == 0 else nullcontext()  # type: ignore[attr-defined]
 
 
 @contextmanager

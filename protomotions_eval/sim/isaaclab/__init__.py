@@ -11,7 +11,7 @@ def open_simulator(
     model: Any, substeps: int, num_envs: int, device: Any, *rest: Any, physics: str, scene: Any, robot: str
 ) -> Simulator:
     """The positional arguments are those of `Simulator`. The others are the `isaac_` keys of `SimConfig`."""
-    arguments = (model, substeps, num_envs, device, *rest)
+    arguments: tuple[Any, ...] = (model, substeps, num_envs, device, *rest)
     if scene is not None:
         from protomotions_eval.sim.isaaclab.attached import AttachedSimulator
 
