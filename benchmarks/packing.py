@@ -1,4 +1,4 @@
-"""Packs libraries of two sizes, cut from real clips and saved as CSV, and times the packing and the opening.
+"""Packs libraries of two sizes, cut from real clips and saved as CSV, and times packing, opening and reading them.
 
 Each figure comes from a fresh process and includes its imports. Memory is that of the largest process.
 """
@@ -17,6 +17,7 @@ import protomotions_eval as pe
 from protomotions_eval.benchmark import cut_windows
 
 _OPEN = "import sys, protomotions_eval as pe; pe.load_motions(sys.argv[1])"
+_READ = f"{_OPEN}.qpos"  # The frames are read and checked when they are first used.
 
 
 def measure(*arguments: str | Path) -> tuple[float, float]:
@@ -42,7 +43,8 @@ def main() -> None:
     lengths = (np.random.default_rng(0).uniform(2, 6, max(arguments.clips)) * arguments.fps).astype(int)
     windows = cut_windows(real, max(arguments.clips), lengths, seed=0)
     print(f"{os.cpu_count()} cores\n")
-    print("| Clips | Frames | Pack, s | Pack, MB | File, MB | Open, s | Open, MB |\n|---|---|---|---|---|---|---|")
+    print("| Clips | Frames | Pack, s | Pack, MB | File, MB | Open, s | Open, MB | Open and read, s |")
+    print("|---" * 8 + "|")
     for count in arguments.clips:
         with tempfile.TemporaryDirectory() as folder:
             for index, clip in enumerate(windows[:count]):
@@ -51,10 +53,11 @@ def main() -> None:
             flags = ["--fps", str(arguments.fps), "--quat-order", "wxyz", "--out", str(file)]
             pack_seconds, pack_memory = measure("-m", "protomotions_eval", "pack", folder, *flags)
             open_seconds, open_memory = measure("-c", _OPEN, file)
+            read_seconds, _ = measure("-c", _READ, file)
             library = pe.load_motions(file)
             print(
                 f"| {len(library):,} | {len(library.qpos):,} | {pack_seconds:.1f} | {pack_memory:,.0f} | "
-                f"{file.stat().st_size / 1e6:,.0f} | {open_seconds:.2f} | {open_memory:,.0f} |"
+                f"{file.stat().st_size / 1e6:,.0f} | {open_seconds:.2f} | {open_memory:,.0f} | {read_seconds:.2f} |"
             )
 
 

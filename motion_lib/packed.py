@@ -9,7 +9,7 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
@@ -115,16 +115,25 @@ class PackedFile:
         self.content = index.content or ("clips" if any(clip.reading for clip in self.clips) else None)
         self._starts, self._qvel_starts = first_rows(self.steps, self._has_qvel)
 
-    def library(self) -> MotionLib:
-        """All clips. Their frames are read when they are first used."""
-        library = MotionLib.deferred(self.clips, self._all_frames, self.steps, self._has_qvel, self._weights, self.fps)
-        library.file = self.path
+    def library(self, replaced: Mapping[int, StoredClip] | None = None) -> MotionLib:
+        """All clips, with those in `replaced` for the file's own. Their frames are read when they are first used."""
+        replaced, clips, steps = replaced or {}, list(self.clips), self.steps.copy()
+        for motion_id, clip in replaced.items():
+            clips[motion_id], steps[motion_id] = clip.info, len(clip.qpos) - 1
+
+        def read_frames() -> Frames:
+            with blamed_on(self.path):
+                return self._read_frames(np.arange(len(clips)), steps, replaced)
+
+        library = MotionLib.deferred(clips, read_frames, steps, self._has_qvel, self._weights, self.fps)
+        library.file = None if replaced else self.path
         return library
 
     def read(self, motion_ids: Sequence[int]) -> list[StoredClip]:
         """These clips, without reading the frames of the others."""
         ids = np.array(motion_ids, int)
-        tables = Tables(*self._read_frames(ids), self.steps[ids], self._has_qvel[ids], self._weights[ids])
+        steps = self.steps[ids]
+        tables = Tables(*self._read_frames(ids, steps, {}), steps, self._has_qvel[ids], self._weights[ids])
         part = MotionLib.from_tables([self.clips[i] for i in ids], tables, self.fps)
         return [part.stored(i) for i in range(len(part))]
 
@@ -167,33 +176,39 @@ class PackedFile:
         if not is_sound:
             raise ValueError("the tables do not fit the frames")
 
-    def _all_frames(self) -> Frames:
-        with blamed_on(self.path):
-            return self._read_frames(np.arange(len(self.clips)))
-
-    def _read_frames(self, ids: np.ndarray) -> Frames:
+    def _read_frames(self, ids: np.ndarray, steps: np.ndarray, replaced: Mapping[int, StoredClip]) -> Frames:
         """The frames of these clips, end to end. Reading and hashing release the GIL, so threads share the work."""
-        frames, has_qvel, joints = self.steps[ids] + 1, self._has_qvel[ids], len(self.joint_names)
+        frames, has_qvel, joints = steps + 1, self._has_qvel[ids], len(self.joint_names)
         qpos = np.empty((frames.sum(), ROOT_QPOS + joints), np.float32)
         qvel = np.empty((frames[has_qvel].sum(), ROOT_QVEL + joints), np.float32)
-        starts, qvel_starts = first_rows(frames - 1, has_qvel)
+        starts, qvel_starts = first_rows(steps, has_qvel)
 
         def read_clips(places: np.ndarray) -> None:
             for place in places:
-                i, own_qpos, own_qvel = ids[place], qpos[starts[place] :][: frames[place]], None
-                self._read_rows("qpos", self._starts[i], own_qpos)
-                if has_qvel[place]:
-                    own_qvel = qvel[qvel_starts[place] :][: frames[place]]
-                    self._read_rows("qvel", self._qvel_starts[i], own_qvel)
-                if frames_digest(own_qpos, own_qvel) != self.clips[i].digest:
-                    raise InputError(
-                        f"the frames of clip {self.clips[i].name} do not match their hash, so the file is damaged or "
-                        f"was rewritten while open; {_FIX}"
-                    )
+                own_qpos = qpos[starts[place] :][: frames[place]]
+                own_qvel = qvel[qvel_starts[place] :][: frames[place]] if has_qvel[place] else None
+                if (clip := replaced.get(ids[place])) is None:
+                    self._read_clip(ids[place], own_qpos, own_qvel)
+                    continue
+                own_qpos[:] = clip.qpos
+                if own_qvel is not None:
+                    own_qvel[:] = clip.qvel
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(read_clips, np.array_split(np.arange(len(ids)), 1 + len(qpos) // _ROWS_PER_TASK)))
         return qpos, qvel
+
+    def _read_clip(self, motion_id: int, qpos: np.ndarray, qvel: np.ndarray | None) -> None:
+        """Fills the arrays with a clip's frames, and checks them."""
+        clip = self.clips[motion_id]
+        self._read_rows("qpos", self._starts[motion_id], qpos)
+        if qvel is not None:
+            self._read_rows("qvel", self._qvel_starts[motion_id], qvel)
+        if frames_digest(qpos, qvel) != clip.digest:
+            raise InputError(
+                f"the frames of clip {clip.name} do not match their hash, so the file is damaged or was rewritten "
+                f"while open; {_FIX}"
+            )
 
     def _read_rows(self, tensor: str, first_row: int, rows: np.ndarray) -> None:
         self._fill(rows, self._offsets[tensor] + int(first_row) * rows.strides[0])

@@ -139,10 +139,18 @@ def _as_it_is(sources: list[Source], options: ReadOptions) -> MotionLib | None:
         return None
     with blamed_on(source.path):
         file = _open_packed(source.path, options)
-        # Saved rollouts can coincide, as those of two clips that begin alike.
-        is_distinct = len({clip.digest for clip in file.clips}) == len(file.clips)
-        is_final = is_distinct and _is_unchanged(source, file.joint_names, options)
-        return file.library() if is_final and not _to_recheck(file, range(len(file.clips))) else None
+        if not _is_unchanged(source, file.joint_names, options):
+            return None
+        packing = _Packing(file.joint_names, _to_recheck(file, range(len(file.clips))))
+        ids = [motion_id for motion_id, clip in enumerate(file.clips) if clip.digest in packing.to_recheck]
+        suspects = dict(zip(ids, file.read(ids), strict=True))
+    try:
+        rechecked = {motion_id: _stored(clip, packing, source, options) for motion_id, clip in suspects.items()}
+    except InputError:  # `read_sources` lists every such clip, and can go on without them.
+        return None
+    library = file.library({i: clip for i, clip in rechecked.items() if clip is not suspects[i]})
+    # Saved rollouts can coincide, as those of two clips that begin alike.
+    return library if len({clip.digest for clip in library.clips}) == len(library) else None
 
 
 def _open_packed(path: Path, options: ReadOptions) -> packed.PackedFile:
@@ -307,10 +315,10 @@ def _stored(member: _Member, packing: _Packing, source: Source, options: ReadOpt
         if member.info.digest not in packing.to_recheck:
             return member
         check_placement([member.qpos], options.skeleton, is_recentred=True)
-        has_glitch = find_start_glitch(Clip(member.info.name, member.qpos, options.control_fps)) is not None
-        if not has_glitch or source.stated.trim_start == 0:
-            entry = Entry(clip=member.info.name, trim_start=source.stated.trim_start)
-            return member._replace(info=replace(member.info, entry=entry))
+        if find_start_glitch(Clip(member.info.name, member.qpos, options.control_fps)) is None:
+            return member
+        if source.stated.trim_start == 0:
+            return member._replace(info=replace(member.info, entry=Entry(clip=member.info.name, trim_start=0)))
     stored = _from_recording(_as_recording(member, packing.joint_names, options.control_fps), source, options)
     return stored._replace(info=replace(stored.info, aliases=member.info.aliases))
 

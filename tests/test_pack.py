@@ -316,6 +316,7 @@ def test_a_pack_of_version_1_is_checked_for_what_its_release_missed():
     assert [list(dict(clip.defects)) for clip in library.clips] == [[], ["start_glitch"]]
     assert np.array_equal(library.clip(0).qpos, writers.reference(dancing(0)))
     np.testing.assert_allclose(library.clip(1).qpos, writers.reference(dancing(1).window(1, 99)), atol=1e-6)
+    assert pe.load_motions("a.motionlib", only="dance*").clips == library.clips
     assert pe.load_motions("a.motionlib", trim_start=0).digest == pe.MotionLib([dancing(0), glitched], 50.0).digest
 
     buried = StoredClip.of(writers.y_up(dancing(2)), 50.0, (Defect("under_floor", ""),))
