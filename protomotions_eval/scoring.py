@@ -63,7 +63,7 @@ def score(
     """
     film = _filming(videos, meshes, out, progress)
     policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
-    out = None if out is None else claim_folder(out)
+    out = None if out is None else claim_folder(out, dict(options))
     with progress_bar(progress) as update:
         result = Scorer(motion_lib, options, on_progress=update).score(policy)
     if out is not None:

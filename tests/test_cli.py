@@ -47,10 +47,12 @@ def test_another_process_and_the_python_call_write_the_same_rows(sim):
 
 
 def test_the_list_of_failed_clips_can_be_scored_again():
-    assert main([*SCORE, *CLIPS]) == 0
+    assert main([*SCORE, *CLIPS, "--repeats", "1"]) == 0
     failed = [row for row in read_rows(Path("out")) if row["success"] == "0"]
-    assert main([*SCORE, "--motions", "out/failed_clips.txt", *CLIPS[2:]]) == 0
-    assert read_rows(Path("out")) == failed
+    again = [*SCORE, "--motions", "out/failed_clips.txt", *CLIPS[2:], "--repeats", "1"]
+    assert main(again) == 2  # It would replace its own input.
+    assert main([*again, "--out", "again"]) == 0
+    assert read_rows(Path("again")) == failed
     assert len(failed) == 3
 
 

@@ -195,6 +195,15 @@ def test_a_checkpoint_that_is_replaced_during_the_sweep_is_an_error(monkeypatch)
     assert list(all_rows("out")) == ["second/nominal/seed_0"]
 
 
+@pytest.mark.parametrize("name", ["report.html", "comparison.json", "first/nominal/seed_0/summary.json"])
+def test_a_users_file_is_refused_before_any_run(name):
+    (mine := Path("out", name)).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(pe.InputError, match="not a file that protomotions-eval wrote"):
+        sweep()
+    assert mine.read_text() == "mine" and not all_rows("out")
+
+
 def test_results_that_no_sweep_wrote_are_left_alone():
     pe.score("first.onnx", mixed_clips(1), out="out/first/nominal/seed_0", sim="mujoco")
     before = stamps("out")

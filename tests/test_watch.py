@@ -298,3 +298,13 @@ def test_scores_from_before_and_after_a_change_of_the_runs_contract_are_not_rank
         once(run)
     params.write_text(original)
     assert once(run)[1] == ["model_10.pt"]
+
+
+def test_a_new_best_removes_the_earlier_copy_and_not_the_users_files_beside_it(run):
+    settings = {"once": True, "interval": 0, "sim": "mujoco", "repeats": 1}
+    save_model(run, 1, bias=3.0)
+    earlier = pe.watch(run, **settings).best_checkpoint
+    (mine := earlier.with_name("policy.onnx")).write_text("mine")
+    save_model(run, 2)
+    assert pe.watch(run, **settings).best.iteration == 2
+    assert list(earlier.parent.iterdir()) == [mine]

@@ -66,6 +66,16 @@ def test_numbers_and_booleans_mean_what_they_do_to_pyyaml(tmp_path, line):
     assert from_file(tmp_path, line) == expected == from_set(line.replace(":", "=", 1))
 
 
+def test_a_modes_file_keeps_its_name(tmp_path):
+    (tmp_path / "mode.yaml").write_text("name: 1.10\nmass: 1.10")
+    assert from_set(f"mode={tmp_path / 'mode.yaml'}").mode.name == "1.10"
+
+
+def test_a_key_cannot_be_set_twice():
+    with pytest.raises(InputError, match="--set exclude is given twice"):
+        from_set("exclude=a", "exclude=b")
+
+
 def test_a_leading_zero_is_not_octal(tmp_path):
     assert from_file(tmp_path, "seed: 010").seed == from_set("seed=010").seed == 10
     assert from_file(tmp_path, "seeds: [010, 08]", SweepConfig).seeds == (10, 8)

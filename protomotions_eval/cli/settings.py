@@ -76,11 +76,13 @@ def overrides(arguments: argparse.Namespace, *keywords: str) -> dict[str, Any]:
     """`keywords` are the entry point's own, beside those of `score`. `--set` cannot reach any of them."""
     from protomotions_eval.config import parse_yaml
 
-    settings = {}
+    settings: dict[str, Any] = {}
     for assignment in arguments.set:
         key, equals, value = assignment.partition("=")
         if not equals or key in ("policy", "out", "config", "progress", "videos", "meshes", *keywords):
             raise InputError(f"--set {assignment}: expected KEY=VALUE with a config key")
+        if key in settings:
+            raise InputError(f"--set {key} is given twice; give it once, with a list such as [a, b] for several values")
         settings[key] = parse_yaml(value, f"--set {key}")
     return settings | given(arguments, _FLAGS)
 

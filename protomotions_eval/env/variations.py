@@ -126,7 +126,7 @@ class Mode(Ranges):
         file = user_path(value)
         if file.suffix.lower() not in (".yaml", ".yml"):
             raise ValueError(f"unknown mode {str(value)!r}; choose from {', '.join(cls.built_in)}, or give a YAML file")
-        return cls.load(file, {"name": read_yaml(file).get("name", file.stem)})
+        return cls.load(file, {"name": read_yaml(file, typed=False).get("name", file.stem)})
 
     @model_validator(mode="after")
     def _keep_known_names_honest(self) -> Self:

@@ -1,7 +1,7 @@
 """What `watch` has scored, on disk: a result and a point of each curve for every checkpoint, and the best of them."""
 
-import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from motion_lib.errors import InputError
 from protomotions_eval.policies.contract import Contract
 from protomotions_eval.results import tags
 from protomotions_eval.results.files import remove_unfinished, save_result, write_atomically
+from protomotions_eval.results.ownership import check_replaceable
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.stored import load_summary, read_versioned
 
@@ -54,9 +55,10 @@ class Scoreboard:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._index = folder, _Index()
+        check_replaceable(folder, [INDEX])
         if (folder / INDEX).exists():
             self._index = _Index.model_validate(read_versioned(folder / INDEX, FORMAT_VERSION, _Index))
-        remove_unfinished(folder, "*")
+        remove_unfinished(folder, "*", f"*/{KEPT}")
 
     @property
     def scored(self) -> list[Scored]:
@@ -122,7 +124,11 @@ class Scoreboard:
         self.scored.append(scored)
         write_atomically(self.folder, {INDEX: self._index.model_dump_json(indent=2)})
         if best is not None and best is not self.best:
-            shutil.rmtree(self.results_of(best) / KEPT, ignore_errors=True)
+            kept = self.results_of(best) / KEPT
+            with suppress(OSError):  # The folder stays if the user has put files of their own in it.
+                for name in (Path(best.checkpoint).name, "contract.yaml"):
+                    (kept / name).unlink(missing_ok=True)
+                kept.rmdir()
         return scored
 
 

@@ -12,8 +12,10 @@ from motion_lib.errors import InputError
 from motion_lib.paths import user_path
 from motion_lib.wording import counted
 from protomotions_eval.results.checkpoints import ALLOWABLE, find_checkpoints
+from protomotions_eval.results.ownership import check_replaceable, is_ours
 from protomotions_eval.results.ranking import Comparison, paired, rank
-from protomotions_eval.results.report.comparison import save_comparison
+from protomotions_eval.results.report.comparison import COMPARISON_FILE, save_comparison
+from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.terminal import cap_note, console, count_and_list, interval_text
 
 
@@ -45,8 +47,10 @@ def compare(
     if max_lost is not None and max_lost < 0:
         raise InputError("max_lost is a number of clips; give 0 or more")
     out = None if out is None else user_path(out)
-    if out is not None and (out / "summary.json").exists():
+    if out is not None and is_ours(out / "summary.json"):
         raise InputError(f"{out}: it holds a result, whose report would be replaced; choose another folder")
+    if out is not None:
+        check_replaceable(out, (COMPARISON_FILE, PAGE))
 
     paths = [folders] if isinstance(folders, str | Path) else list(folders)
     if not all(isinstance(path, str | PathLike) for path in paths):

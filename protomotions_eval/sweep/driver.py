@@ -13,6 +13,7 @@ from motion_lib.wording import counted
 from protomotions_eval.config import read_yaml
 from protomotions_eval.motions import Motions, is_in_memory
 from protomotions_eval.results.checkpoints import Checkpoint, load_checkpoint
+from protomotions_eval.results.publishing import check_folder
 from protomotions_eval.results.report import write_sweep_report
 from protomotions_eval.results.terminal import cap_note, console
 from protomotions_eval.sweep.config import MAX_RUNS
@@ -84,6 +85,8 @@ class _Sweep:
             self._read_inputs()
             for run, made_from in self._folder.done.items():
                 self._folder.refuse_other(run, self._made_from(run, made_from["control_fps"]))
+            for run in (run for label in self._identities for run in self._runs(label) if run not in self._folder.done):
+                check_folder(self._folder.folder_of(run))
             self._save_plan()
             self._score(crew, kept)
         success = {label: self._success(label) for label in self._subject.checkpoints}

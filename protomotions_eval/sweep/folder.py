@@ -17,6 +17,9 @@ from protomotions_eval.results import media
 from protomotions_eval.results.checkpoints import RUN_SUMMARIES, SWEEP_FILE, SWEEP_VERSION
 from protomotions_eval.results.files import remove_unfinished, save_result, write_atomically
 from protomotions_eval.results.locking import exclusive
+from protomotions_eval.results.ownership import check_replaceable, is_ours
+from protomotions_eval.results.publishing import check_folder
+from protomotions_eval.results.report.comparison import COMPARISON_FILE
 from protomotions_eval.results.report.page import PAGE
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.stored import load_summary, read_versioned
@@ -76,6 +79,7 @@ class SweepFolder:
     def save_run(self, run: Run, result: Result, files: Mapping[str, bytes], made_from: Mapping[str, Any]) -> None:
         """`files` are its media. They go first, so that a run that is done has them."""
         folder = self.folder_of(run)
+        check_folder(folder)
         for stale in ("summary.json", PAGE):  # Of a run of which the user removed a part.
             (folder / stale).unlink(missing_ok=True)
         media.clear_media(folder)
@@ -106,8 +110,9 @@ class SweepFolder:
 
 @contextmanager
 def locked(path: Path) -> Iterator[SweepFolder]:
-    if (path / "summary.json").exists():
+    if is_ours(path / "summary.json"):
         raise InputError(f"{path}: it holds a single result, whose report would be replaced; choose another --out")
+    check_replaceable(path, (SWEEP_FILE, COMPARISON_FILE, PAGE))
     with exclusive(path, "another sweep is writing here; wait for it, or choose another --out"):
         remove_unfinished(path, "*/*/seed_*/**")
         yield SweepFolder(path)
