@@ -20,7 +20,7 @@ DEFAULT_CONTRACT = Contract.model_validate(
     {
         "observations": [
             *("base_lin_vel", "base_ang_vel", "projected_gravity", "joint_pos", "joint_vel", "actions"),
-            *("command", "body_pos_error_b", "motion_anchor_ori_b"),
+            *("command", "aligned_body_pos_error_b", "motion_anchor_ori_b"),
             # Whole clips drift further than training episodes do. The bound keeps the input familiar.
             Term(name="motion_anchor_pos_b", clip=(-0.4, 0.4)),
             *_REFERENCE_TERMS,

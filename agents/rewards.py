@@ -8,10 +8,10 @@ import warp as wp
 from agents.config import RewardWeights
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.env.geometry import (
+    aligned_error,
     angle_between,
-    heading,
-    in_heading_frame,
     position,
+    relative_yaw,
     rotation,
     rotation_between,
 )
@@ -61,8 +61,8 @@ def _reward(
     ref_anchor = state.ref_body_pose[env, layout.anchor]
     anchor_angle = angle_between(anchor, ref_anchor)
 
-    # Mean squared errors of the tracked bodies, with the reference turned to the robot's heading.
-    turn = heading(anchor) * wp.quat_inverse(heading(ref_anchor))
+    # Mean squared errors of the tracked bodies, with the reference turned by the yaw between the two anchors.
+    turn = relative_yaw(anchor, ref_anchor)
     errors = wp.vec4()
     for i in range(layout.tracked.shape[0]):
         body = layout.tracked[i]
@@ -71,7 +71,7 @@ def _reward(
         linear, angular = body_velocity(layout.tree, state.body_pose, state.qvel, env, body)
         ref_linear, ref_angular = body_velocity(layout.tree, state.ref_body_pose, state.ref_qvel, env, body)
         errors += wp.vec4(
-            wp.length_sq(in_heading_frame(anchor, pose) - in_heading_frame(ref_anchor, ref_pose)),
+            wp.length_sq(aligned_error(turn, anchor, pose, ref_anchor, ref_pose)),
             wp.length_sq(rotation_between(rotation(pose), turn * rotation(ref_pose))),
             wp.length_sq(linear - wp.quat_rotate(turn, ref_linear)),
             wp.length_sq(angular - wp.quat_rotate(turn, ref_angular)),

@@ -9,6 +9,8 @@ from scipy import stats
 from scipy.spatial.transform import Rotation
 
 import protomotions_eval as pe
+from agents.config import RewardWeights, TrainConfig
+from agents.rewards import bind_reward
 from protomotions_eval.cli import main
 from protomotions_eval.evaluator.meter import Meter
 from protomotions_eval.evaluator.trail import Trail
@@ -23,18 +25,21 @@ ANGLES = st.floats(-np.pi, np.pi)
 
 @pytest.fixture(scope="module")
 def measure():
-    """The metrics and the aligned term of a robot whose root has one rotation, against a reference with another."""
+    """The metrics, the reward and the aligned term, for given rotations of the robot and its reference."""
     contract = pe.Contract(observations=["aligned_body_pos_error_b"])
     env = pe.TrackingEnv(pe.MotionLib([swaying(0, 3)], 50.0), contract, pe.SimConfig(sim="mujoco", num_envs=1))
     config = pe.EvaluatorConfig()
-    meter = Meter(env, config, Trail(env))
+    meter, reward = Meter(env, config, Trail(env)), torch.zeros(1)
+    compute_reward = bind_reward(env, RewardWeights(), reward)
 
     def measured(rotation, ref_rotation):
         for qpos, turn in ((env.state.qpos, rotation), (env.state.ref_qpos, ref_rotation)):
             qpos[0] = torch.tensor([*STANDING[:3], *turn.as_quat(scalar_first=True), *STANDING[7:]])
         env._refresh()
         meter.measure()
-        return dict(zip(config.metric_names, meter.values[0].tolist(), strict=True)), env.observation.abs().max()
+        compute_reward()
+        metrics = dict(zip(config.metric_names, meter.values[0].tolist(), strict=True))
+        return metrics | {"reward": reward.item()}, env.observation.abs().max()
 
     return measured
 
@@ -45,6 +50,12 @@ def test_a_robot_that_lies_as_its_reference_does_is_not_a_metre_off(measure, sid
     assert metrics["max_joint_error"] < 0.07
     assert metrics["aligned_body_pos"] < 0.07 and term < 0.07
     assert metrics["relative_body_pos"] > 1
+    upright = measure(*(Rotation.from_euler("y", side * pitch, degrees=True) for pitch in (-2, 2)))[0]
+    assert metrics["reward"] == pytest.approx(upright["reward"], rel=0.01)
+
+
+def test_training_observes_no_heading():
+    assert "body_pos_error_b" not in {term.name for term in TrainConfig().contract.terms}
 
 
 @given(ANGLES, ANGLES, ANGLES, ANGLES, ANGLES)

@@ -1,4 +1,4 @@
-"""The rows of a result: which to film, and whether a replay is the episode that one records."""
+"""A row of a result, and whether a replay is the episode that it records."""
 
 import math
 from collections.abc import Mapping
@@ -48,28 +48,3 @@ class Row(NamedTuple):
             if self.steps and not math.isclose(own, other, rel_tol=_TOLERANCE):
                 return f"the scored episode has a mean {name} of {own:.5g}, but the replay has {other:.5g}"
         return None
-
-
-def choose(columns: Columns, count: int) -> list[int]:
-    """Up to `count` failures, then as many successes, that stand for the rest.
-
-    They are evenly spaced in the order of reason, progress and error. A clip comes twice only if there are too few.
-    """
-    order = np.lexsort((columns["local_pos_error"], columns["progress"], columns["failure"]))
-    chosen = []
-    for rows in (order[~columns["success"][order]], order[columns["success"][order]]):
-        leads_its_clip = np.isin(rows, _middle_of_each_clip(rows, columns["clip_sha256"][rows]))
-        distinct = _evenly_spaced(rows[leads_its_clip], count)
-        chosen += distinct + _evenly_spaced(rows[~leads_its_clip], count - len(distinct))
-    return chosen
-
-
-def _middle_of_each_clip(rows: np.ndarray, clips: np.ndarray) -> np.ndarray:
-    by_clip = np.argsort(clips, kind="stable")
-    _, starts, counts = np.unique(clips[by_clip], return_index=True, return_counts=True)
-    return rows[by_clip[starts + counts // 2]]
-
-
-def _evenly_spaced(rows: np.ndarray, count: int) -> list[int]:
-    count = min(count, len(rows))
-    return [int(rows[(2 * i + 1) * len(rows) // (2 * count)]) for i in range(count)]

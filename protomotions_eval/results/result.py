@@ -89,6 +89,12 @@ class Episodes:
     def capped(self) -> np.ndarray:
         return self.frame_limits < self.clip_steps
 
+    @property
+    def ended_by_cap(self) -> np.ndarray:
+        """The episodes that had neither failed nor, in a task, reached their goal when the cap ended them."""
+        reached_goal = self.primary.success & (self.goal_progress is not None)
+        return self.capped & (self.primary.steps == self.frame_limits) & ~reached_goal
+
     def progress(self, verdicts: Verdicts) -> np.ndarray:
         """From 0 to 1, and 1 for a success."""
         return verdicts.steps / self.frame_limits if self.goal_progress is None else self.goal_progress
@@ -178,7 +184,7 @@ class Result:
             "num_clips": len(motion_ids),
             "episodes_differ": estimates[rule].episodes_differ,
             "max_steps": self.provenance["evaluator"]["max_steps"],
-            "num_capped": int((episodes.capped & (episodes.primary.steps == episodes.frame_limits)).sum()),
+            "num_capped": int(episodes.ended_by_cap.sum()),
             "num_defective": len(defects),
             "num_defective_failed": sum(bool(clip.defects) for clip in self.failed_clips),
             "rules": rules,
