@@ -37,7 +37,7 @@ def command(*arguments):
 def test_another_process_and_the_python_call_write_the_same_rows(sim):
     finished = command(*SCORE, *CLIPS, "--sim", sim, "--num-envs", "2", "--criteria", "fall,phc")
     assert (finished.returncode, finished.stderr) == (0, "")
-    assert "4/7" in finished.stdout
+    assert "20/35" in finished.stdout
     files = sorted(Path("clips").iterdir(), reverse=True)
     settings = {"fps": 50, "quat_order": "wxyz", "sim": sim, "device": "cpu", "criteria": ["fall", "phc"]}
     pe.score("policy.onnx", files, out="again", num_envs=5, shrink=False, **settings)
@@ -137,7 +137,7 @@ def test_every_path_may_start_at_home(monkeypatch, tmp_path):
     inputs = {"policy": "~/policy.onnx", "motions": "~/clips", "config": "~/run.yaml"}
     result = pe.score(**inputs, out="~/a", save_rollouts="~/rollouts.motionlib")
     pe.save_result(result, "~/b")
-    assert result.num_evaluated == 2 and pe.load_result("~/b").success_rate == result.success_rate
+    assert result.num_evaluated == 32 and pe.load_result("~/b").success_rate == result.success_rate
     assert pe.write_report("~/b") == tmp_path / "b/report.html"
     pe.compare(["~/a", "~/b"], out="~/compared")
     pe.score_task("touch", "expert", out="~/task", episodes=1, sim="mujoco", max_steps=1, media=False)
@@ -168,7 +168,7 @@ def test_ctrl_c_during_the_filming_says_that_the_new_result_is_there(monkeypatch
     monkeypatch.setattr("protomotions_eval.replays.videos.Filmer", interrupt)
     assert main([*SCORE, *CLIPS, "--videos", "1"]) == 130
     assert capsys.readouterr().err == "error: interrupted. The new result is in out, without all of its videos.\n"
-    assert pe.load_result("out").summary["num_evaluated"] == 7 and Path("out/report.html").exists()
+    assert pe.load_result("out").summary["num_clips"] == 7 and Path("out/report.html").exists()
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_the_row_names_the_body_at_which_it_failed(limits, body):
     qpos = np.tile(STANDING, (6, 1))
     qpos[3:, 7 + pe.g1().joint_names.index("left_shoulder_roll_joint")] = 1.8
     result = pe.score(mlp_policy(), [pe.Clip("jerk", qpos, 50.0)], criteria=[{"name": "own", "limits": limits}])
-    assert result.episodes.columns()["failure_body"].tolist() == [body]
+    assert set(result.episodes.columns()["failure_body"].tolist()) == {body}
 
 
 def test_a_mode_is_read_from_yaml(tmp_path):

@@ -42,9 +42,9 @@ def test_rows_do_not_depend_on_the_other_clips(sim):
     assert rows(make_evaluator(sim, CLIPS[4:7], 2).evaluate()).items() < baseline(sim).items()
 
 
-def test_seeds_and_repeats_change_only_a_policy_with_noise(sim):
+def test_without_a_nudge_seeds_and_repeats_change_only_a_policy_with_noise(sim):
     def errors(policy, seed):
-        result = make_evaluator(sim, CLIPS[1:2], 2, policy, seed=seed, repeats=3).evaluate()
+        result = make_evaluator(sim, CLIPS[1:2], 2, policy, seed=seed, repeats=3, start_nudge=0).evaluate()
         return result.episodes.columns()["gt_error"].tolist()
 
     assert len({*errors(recurrent_policy(), 0), *errors(recurrent_policy(), 1)}) == 6

@@ -23,4 +23,4 @@ def test_a_plain_fabric_loop_is_evaluated_and_reweighted(tmp_path):
     errors = events.Scalars("eval/joint_error/mean")
     assert [it.step for it in errors] == [2, 4]
     assert errors[0].value != errors[1].value  # It is the learning network that is scored.
-    assert json.loads((tmp_path / "run/eval/summary.json").read_text())["num_evaluated"] == 3
+    assert json.loads((tmp_path / "run/eval/summary.json").read_text())["num_clips"] == 3

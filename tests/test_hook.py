@@ -216,7 +216,7 @@ def test_two_ranks_share_the_work_and_outlive_a_failure_on_one(tmp_path):
         for rank in ranks:
             rank.kill()
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    assert (first.pop("played"), second.pop("played")) == (2, 1)
+    assert (first.pop("played"), second.pop("played")) == (17, 16)
     assert first == second
     assert len(first["handed"]) == 3  # At the start, and after iterations 0 and 4.
     assert first["rows"] == list(rows(score(tmp_path / "model_4.pt")).values())

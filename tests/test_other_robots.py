@@ -76,7 +76,7 @@ def test_a_g1_with_fewer_joints_scores_a_g1_clip_as_plain_mujoco_does(sim, tmp_p
     reading = ["--robot", write_robot(tmp_path), "--fps", 50, "--quat-order", "wxyz"]
     packing = ["pack", tmp_path / "clip.csv", *reading, "--out", tmp_path / "small.motionlib"]
     scoring = ["score", policy, "--contract", contract, "--motions", packing[-1], *reading[:2], "--sim", sim]
-    for command in (packing, [*scoring, "--out", tmp_path]):
+    for command in (packing, [*scoring, "--repeats", 1, "--out", tmp_path]):
         assert main(list(map(str, command))) == 0
     (row,) = csv.DictReader((tmp_path / "episodes.csv").read_text().splitlines())
     expected = joint_error_in_plain_mujoco(qpos[:, np.r_[:7, 7 + np.array(KEPT)]])

@@ -38,7 +38,7 @@ def assert_matches(result, expected):
 
 
 def score_against(data, name, policy, *motions, **settings):
-    result = pe.score(policy, *motions, criteria="fall,beyondmimic", **settings)
+    result = pe.score(policy, *motions, criteria="fall,beyondmimic", repeats=1, **settings)
     rows = reference(data, name)
     assert_matches(result, [rows[clip.name] for clip in result.episodes.clips])
     return result

@@ -133,7 +133,7 @@ def test_lost_constraints_are_reported(sim, room, fault):
 
 def test_a_result_says_whether_it_is_repeatable(sim):
     """MuJoCo Warp can sort its contacts from release 4 on. Isaac Lab and mjlab pin older ones."""
-    result = pe.score(mlp_policy(), [swaying(0, 5), swaying(1, 8)], sim=sim, criteria="fall")
+    result = pe.score(mlp_policy(), [swaying(0, 5), swaying(1, 8)], sim=sim, criteria="fall", repeats=1)
     sorts_contacts = not metadata.version("mujoco-warp").startswith("3.")
     assert (result.num_evaluated, result.success_rate, result.provenance["engine"]) == (2, 1, sim)
     assert result.provenance["repeatable"] == {"mujoco": True, "warp": sorts_contacts, "isaaclab": False}[sim]

@@ -70,7 +70,7 @@ def test_each_run_has_the_rows_that_score_gives(sim):
     result = sweep(seeds=[0, 5], sim=sim)
     rows = all_rows("out")
     assert len(rows) == result.num_scored == 8
-    assert len(set(rows.values())) == 6  # A seed changes nothing in the nominal mode.
+    assert len(set(rows.values())) == 8
     settings = {key: value for key, value in SETTINGS.items() if key != "modes"} | {"sim": sim}
     for mode in ("nominal", "execution"):
         pe.score("second.onnx", "clips", out=mode, mode=mode, seed=5, custom_metrics={"trap": trap}, **settings)
@@ -98,7 +98,7 @@ def test_a_library_at_another_rate_stops_only_that_checkpoint():
     result = run_sweep(["first.onnx", "slow.onnx"], "all.motionlib", out="out", sim="mujoco")
     assert list(all_rows("out")) == ["first/nominal/seed_0"]
     assert "packed at 50 Hz" in result.errors["slow"]
-    assert run_sweep("slow.onnx", mixed_clips(2), out="other", sim="mujoco").success["slow"]["nominal"].episodes == 2
+    assert run_sweep("slow.onnx", mixed_clips(2), out="other", sim="mujoco").success["slow"]["nominal"].episodes == 32
 
 
 @pytest.mark.parametrize(("num_envs", "batches"), [(8, [1, 1, 1, 1]), (9, [2, 2, 2, 2]), (24, [3, 3, 3, 1])])
@@ -168,7 +168,7 @@ CHANGES = {
     "another robot": heavier_robot,
     "other criteria": lambda: {"criteria": "fall"},
     "repeats 2 and not 3": lambda: {"repeats": 3},
-    "max_steps 3 and not None": lambda: {"max_steps": None},
+    "max_steps 3 and not unset": lambda: {"max_steps": None},
     "engine mujoco on cpu": lambda: {"sim": "warp"},
 }
 
