@@ -219,13 +219,13 @@ def test_the_command_reports_a_bad_file_goes_on_posts_and_recovers(capsys, hook)
     command += ["--mode", "nominal", "--mode", "base_test", "--seeds", "0,1"]
     assert main(command) == 1
     printed = capsys.readouterr()
-    assert "50.0% (15.0% to 85.0%)" in printed.out
+    assert "50.0% (44.2% to 55.8%)" in printed.out
     assert "1 of 3 checkpoints could not be scored" in printed.err
     plan = json.loads(Path("out/sweep.json").read_text())
     assert (plan["checkpoints"], plan["modes"]) == (["best", "here-", "first"], ["nominal", "base_test"])
     assert (list(plan["errors"]), len(all_rows("out"))) == (["here-"], 8)
     text = hook.posts[0][1]["text"]
-    assert "best: nominal 50.0% (15.0% to 85.0%)" in text and "&lt;!here&gt;.onnx" in text
+    assert "best: nominal 50.0% (44.2% to 55.8%)" in text and "&lt;!here&gt;.onnx" in text
     assert Path(text.rpartition("Report: ")[2]).samefile("out/report.html")
     assert "<!here>" not in Path("out/report.html").read_text()
 

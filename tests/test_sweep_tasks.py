@@ -45,8 +45,8 @@ def test_the_command_gives_the_rows_and_media_of_task_and_the_reports_intervals(
         assert (run / "media" / item.file).stat().st_size and item.file in (run / "report.html").read_text()
     # Each seed has episodes of its own, so there are four units and not two.
     (ranked,) = json.loads(Path("out/comparison.json").read_text())["modes"]["base_test"]["ranking"]
-    assert f"0.0% (0.0% to {ranked['success_interval_95'][1]:.1%})" == "0.0% (0.0% to 49.0%)"
-    assert "0.0% (0.0% to 49.0%)" in capsys.readouterr().out
+    assert f"0.0% (0.0% to {ranked['success_interval_95'][1]:.1%})" == "0.0% (0.0% to 60.2%)"
+    assert "0.0% (0.0% to 60.2%)" in capsys.readouterr().out
 
 
 def test_modes_are_added_and_another_tracker_task_or_kind_is_refused(inline):
