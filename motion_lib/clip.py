@@ -42,6 +42,14 @@ class Clip:
     def duration(self) -> float:
         return (len(self.qpos) - 1) / self.fps
 
+    def velocities(self) -> np.ndarray:
+        """[frames, 6 + joints]: the clip's own `qvel`, or else central differences at its own rate."""
+        if self.qvel is not None:
+            return self.qvel
+        rotation = root_rotation(self.qpos)
+        turned = np.vstack([np.zeros(3), (rotation[:-1].inv() * rotation[1:]).as_rotvec().cumsum(axis=0)])
+        return np.gradient(np.hstack([self.qpos[:, :3], turned, self.qpos[:, ROOT_QPOS:]]), 1 / self.fps, axis=0)
+
     def window(self, start: int, frames: int) -> Self:
         """The clip of up to `frames` frames that begins at frame `start`."""
         rows = slice(start, start + frames)

@@ -73,6 +73,7 @@ def interpret(recording: Recording, source: Source, options: ReadOptions) -> Int
         Stated(
             trim_start=stated.trim_start,
             trim_end=stated.trim_end or None,
+            frame_per_step=(stated.frame_per_step and fps.value != options.control_fps) or None,
             **{key: value for key, (value, basis) in settled.items() if basis == _STATED},
         ),
     )

@@ -25,6 +25,8 @@ class Stated(BaseModel):
     trim_start: NonNegativeInt | None = None
     """Frames to drop, at the file's own rate. None: those of a glitch at the start, if there is one."""
     trim_end: NonNegativeInt | None = None
+    frame_per_step: bool | None = None
+    """Whether to play one frame a control step, whatever the file's rate."""
 
     def said(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)

@@ -326,6 +326,8 @@ def _stored(member: _Member, packing: _Packing, source: Source, options: ReadOpt
 def _from_recording(recording: Recording, source: Source, options: ReadOptions) -> StoredClip:
     read = interpret(recording, source, options)
     clip, defects = without_start_glitch(read.clip, options.skeleton, read.relied_on.trim_start)
+    if read.relied_on.frame_per_step:
+        clip = replace(clip, fps=options.control_fps, qvel=clip.velocities())
     stored = StoredClip.of(clip, options.control_fps, defects)
     info = replace(stored.info, reading=read.reading, entry=Entry(clip=recording.name).over(read.relied_on))
     return stored._replace(info=info, weight=recording.weight)

@@ -41,6 +41,8 @@ class MotionsConfig(Config):
     trim_start: NonNegativeInt | None = None
     """Frames to drop from the start of each clip, at its file's rate. None: those of a glitch, if it has one."""
     trim_end: NonNegativeInt = 0
+    frame_per_step: bool = False
+    """Whether to play one frame a control step with the velocities of the file's own rate, as mjlab's trainer does."""
     only: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
     """The clips to keep: names, shell patterns, and lists such as `failed_clips.txt`. None: all."""
     exclude: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None

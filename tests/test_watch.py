@@ -308,3 +308,22 @@ def test_a_new_best_removes_the_earlier_copy_and_not_the_users_files_beside_it(r
     save_model(run, 2)
     assert pe.watch(run, **settings).best.iteration == 2
     assert list(earlier.parent.iterdir()) == [mine]
+
+
+def test_the_runs_own_clip_plays_a_frame_a_step_as_in_training(run):
+    clip = dancing(seconds=0.3)
+    write_npz(replace(clip, fps=100.0), run.parent / "clip.npz")
+    save_model(run, 0)
+    for name, motions, steps in (("own", None, len(clip.qpos) - 1), ("given", run.parent / "clip.npz", None)):
+        board, _ = once(run, motions, out=run / name, repeats=1)
+        (played,) = pe.load_result(board.results_of(board.best)).columns["steps_total"]
+        assert played == (steps or (len(clip.qpos) - 1) // 2)
+    assert once(run, out=run / "given", repeats=1)[1] == []  # As a folder of 0.2.0, it keeps the rate that it has.
+
+
+def test_played_a_frame_a_step_a_motion_file_is_the_clip_that_its_export_embeds(data):
+    embedded = pe.load_motions(data / "g1-moves/policy/B_Fence1.onnx")
+    file = pe.load_motions(data / "g1-moves/npz/B_Fence1.npz", frame_per_step=True)
+    assert file.qpos == pytest.approx(embedded.qpos, abs=1e-5)
+    joint_speeds, stored = file.qvel[:, 6:], embedded.qvel[:, 6:]
+    assert (joint_speeds * stored).sum() / (stored**2).sum() == pytest.approx(1, abs=0.05)

@@ -12,13 +12,13 @@ from onnx import numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_model, uses_external_data
 from scipy.spatial.transform import Rotation
 
-from motion_lib.clip import check_frames, root_rotation
+from motion_lib.clip import Clip, check_frames, root_rotation
 from motion_lib.errors import InputError
 from motion_lib.evidence import as_wxyz, prove_by_bodies
 from motion_lib.formats.recording import Recording, check_size, numbers, stored_names
 from motion_lib.links import link_chain
 from motion_lib.options import QuatOrder, ReadOptions
-from motion_lib.skeleton import ROOT_QPOS, Skeleton
+from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, Skeleton
 
 HOLOSOMA_BODY = "torso_link"
 """The reference body of holosoma's default experiment."""
@@ -148,9 +148,8 @@ def _holosoma(
     offset, quat = (part[:, skeleton.link_names.index(body)] for part in poses)
     rotation = Rotation.from_quat(body_quat.astype(np.float64)) * Rotation.from_quat(quat, scalar_first=True).inv()
     root_pos = body_pos - rotation.apply(offset)
-    turned = np.vstack([np.zeros(3), (rotation[:-1].inv() * rotation[1:]).as_rotvec().cumsum(axis=0)])
-    root_vel = np.gradient(np.hstack([root_pos, turned]), 1 / options.control_fps, axis=0)
-    return joint_names, np.hstack([root_pos, rotation.as_quat(scalar_first=True), joint_pos]), root_vel
+    qpos = np.hstack([root_pos, rotation.as_quat(scalar_first=True), joint_pos])
+    return joint_names, qpos, Clip(body, qpos, options.control_fps).velocities()[:, :ROOT_QVEL]
 
 
 def holosoma_body(described: dict[str, str]) -> str:

@@ -70,7 +70,7 @@ def hook_rsl_rl(
         raise InputError("the hook evaluates on an env of its own, so that training's is untouched; remove isaac_scene")
     contract, contract_source, _ = choose_contract(contract or stated.contract, partial(contract_of_runner, runner))
     if motions is None and stated.motions is None:
-        motions = clip_of_runner(runner)
+        motions, settings["frame_per_step"] = clip_of_runner(runner), True
     if stated.device is None and stated.sim != "mujoco":
         settings["device"] = str(runner.device)
 

@@ -207,7 +207,9 @@ class _Watcher:
         """The user's, or else the one that the run's params name. With neither, `_library` stays None."""
         if self._library is None:
             if self._options.motions is None and (clip := trained_clip(env_of_run(self._run / "params"))):
-                self._options = self._options.model_copy(update={"motions": (clip,)})
+                # Release 0.2.0 played it at the file's own rate, and a folder that was scored so stays that way.
+                as_trained = self._load(clip, control_fps).digest != self.board.settings.get("clips")
+                self._options = self._options.model_copy(update={"motions": (clip,), "frame_per_step": as_trained})
             if self._options.motions is not None:
                 self._library = self._load(self._options.motions, control_fps)
         if self._library is not None:
