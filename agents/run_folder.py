@@ -55,7 +55,7 @@ def continuing(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
             f"its run started from {origin or 'scratch'}, not from {config.init_from}; "
             "choose another --out, or remove init_from to resume it"
         )
-    config = _with_unchangeable(with_model_of(checkpoint, config), seed=stored["seed"])
+    config = _with_unchangeable(with_model_of(checkpoint, config), seed=stored["seed"]).resuming(stored)
     return config.model_copy(update={"init_from": origin, "evaluator": config.evaluator.resuming(stored["evaluator"])})
 
 

@@ -1,13 +1,15 @@
 """The base of every config: validated, read from YAML, open to overrides and closed to unknown keys."""
 
 import difflib
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from motion_lib.errors import InputError, blamed_on
 from motion_lib.paths import user_path
@@ -39,6 +41,9 @@ OneOrMore, OneOrMoreNames, CommaSeparated = map(BeforeValidator, (_as_list, _as_
 class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
+    former_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The defaults that this class's own keys had in release 0.2.0, where they have changed since."""
+
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
         """The file's settings with the overrides on top. A dotted key, such as `room.contacts`, reaches inside."""
@@ -51,6 +56,17 @@ class Config(BaseModel):
             keys = (".".join(map(str, problem["loc"])) + "." for problem in error.errors())
             overridden = all(key.startswith(tuple(f"{given}." for given in overrides or ())) for key in keys)
             raise InputError(("" if file is None or overridden else f"{file}: ") + explain(error)) from None
+
+    def resuming(self, stored: Mapping[str, Any]) -> Self:
+        """The settings for a folder whose earlier scores were taken with the `stored` ones, given as JSON.
+
+        Where the folder has a former default, or lacks the key, and the user has not set that key, the former default
+        stays. `stored` is empty for a new folder.
+        """
+        former = ChainMap(*(vars(cls).get("former_defaults", {}) for cls in type(self).__mro__)) if stored else {}
+        as_stored = to_jsonable_python(dict(former))
+        unset = former.keys() - self.model_fields_set
+        return self.model_copy(update={k: former[k] for k in unset if stored.get(k, as_stored[k]) == as_stored[k]})
 
     @field_validator("*", mode="before")
     @classmethod

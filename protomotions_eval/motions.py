@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveFloat
 
@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 class MotionsConfig(Config):
+    former_defaults: ClassVar = {"trim_start": 0}
+
     motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
     """Files, folders, globs and lists. None: the clip that is embedded in the policy."""
     fps: PositiveFloat | None = None

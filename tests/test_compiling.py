@@ -1,5 +1,6 @@
 """Compiling side by side, and the rehearsal that finds out what to compile."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -57,3 +58,10 @@ def test_the_first_step_loads_nothing_that_the_simulator_has_not(monkeypatch):
     assert torch.equal(start[0].cpu(), torch.tensor(pe.g1().model.qpos0).float())
     simulator.step()
     assert not late and not torch.equal(simulator.qpos, start)
+
+
+def test_no_garbage_is_collected_while_launches_are_listed():
+    """On a GPU, freeing an earlier evaluator's graph during that capture would end the run."""
+    during = []
+    variants_of(lambda: during.append(gc.isenabled()), torch.device("cpu"))
+    assert (during, gc.isenabled()) == ([False], True)

@@ -165,7 +165,7 @@ def test_the_commands_train_with_validation_and_score(isaaclab, tmp_path, capfd)
     (tmp_path / "train.yaml").write_text(json.dumps(settings))
     shared = ["--sim", isaaclab, "--motions", str(tmp_path / "seen.csv"), "--fps", "50", "--quat-order", "xyzw"]
     assert not main(["train", str(tmp_path / "train.yaml"), "--out", str(tmp_path / "run"), *shared])
-    assert capfd.readouterr().out.count("success 100.0%, validation 100.0%") == 2
+    assert capfd.readouterr().out.count("success 100.0%, validation 100.0%") == 3
 
     policy = str(tmp_path / "run/last.safetensors")
     assert not main(["score", policy, "--mode", "execution", "--out", str(tmp_path / "result"), *shared])
@@ -174,7 +174,7 @@ def test_the_commands_train_with_validation_and_score(isaaclab, tmp_path, capfd)
 
 def test_sim2sim_plays_the_same_episodes_there(isaaclab, tmp_path):
     clips = [swaying(0, 5), swaying(1, 15, rise=3.5)]
-    comparison = pe.sim_to_sim(mlp_policy(), clips, sims=["mujoco", isaaclab], out=tmp_path)
+    comparison = pe.sim_to_sim(mlp_policy(), clips, sims=["mujoco", isaaclab], repeats=1, out=tmp_path)
     assert json.loads((tmp_path / "isaaclab/summary.json").read_text())["provenance"]["engine"] == "isaaclab"
     expected, found = (result.episodes.columns() for result in comparison.results.values())
     assert (found["success"].tolist(), comparison.differing_clips) == ([True, False], [])

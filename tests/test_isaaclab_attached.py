@@ -87,7 +87,7 @@ def users_scene(assets, dt=0.005, actuator="ImplicitActuatorCfg", with_ball=Fals
 
 
 def evaluator_on(scene, **settings):
-    config = pe.ScoreConfig(isaac_scene=scene, isaac_robot="g1", criteria="fall", **settings)
+    config = pe.ScoreConfig(isaac_scene=scene, isaac_robot="g1", criteria="fall", repeats=1, **settings)
     env = pe.TrackingEnv(pe.MotionLib(CLIPS, 50.0), CONTRACT, config, modes=[config.mode])
     return pe.MimicEvaluator(pe.FrozenAgent(mlp_policy(), env), None, config)
 
@@ -195,11 +195,11 @@ def test_scores_in_the_users_scene_are_those_of_mujoco(assets, tmp_path, dt):
     (tmp_path / "g1.xml").write_text(G1_FILE.read_text().replace('timestep="0.005"', f'timestep="{dt}"'))
     (tmp_path / "g1.yaml").write_text(G1_FILE.with_suffix(".yaml").read_text())
     expected = pe.score(
-        mlp_policy(), CLIPS, sim="mujoco", criteria="fall", robot=tmp_path / "g1.xml"
+        mlp_policy(), CLIPS, sim="mujoco", criteria="fall", repeats=1, robot=tmp_path / "g1.xml"
     ).episodes.columns()
     with users_scene(assets, dt) as scene:
         assert scene["g1"].joint_names == isaac_order() != list(pe.g1().joint_names)
-        result = pe.score(mlp_policy(), CLIPS, isaac_scene=scene, isaac_robot="g1", criteria="fall")
+        result = pe.score(mlp_policy(), CLIPS, isaac_scene=scene, isaac_robot="g1", criteria="fall", repeats=1)
     found = result.episodes.columns()
     assert found["success"].tolist() == [True, True, False]
     for name in ("steps", "joint_error", "global_pos_error"):

@@ -44,16 +44,16 @@ def test_neither_the_hook_nor_scoring_in_the_envs_scene_changes_training(assets,
     hooks, borrowed = [], []
 
     def evaluate_both_ways(runner):
-        config = pe.ScoreConfig(isaac_scene=runner.env.unwrapped.scene)
+        config = pe.ScoreConfig(isaac_scene=runner.env.unwrapped.scene, repeats=1)
         scorer, log = pe.Scorer(pe.MotionLib([CLIP], 50.0), config), runner.logger.log
         runner.logger.log = lambda **values: (log(**values), borrowed.append(scorer.score(mlp_policy())))
-        hooks.append(pe.hook_rsl_rl(runner, every=1))
+        hooks.append(pe.hook_rsl_rl(runner, every=1, repeats=1))
 
     plain = train(assets, tmp_path / "plain", lambda runner: None, isaac_order())
     assert train(assets, tmp_path / "evaluated", evaluate_both_ways, isaac_order()) == plain
     assert hooks[0].result.num_evaluated == 1
     assert hooks[0].evaluator.env.contract.joint_names == tuple(isaac_order())
-    expected = pe.score(mlp_policy(), [CLIP], sim="mujoco").episodes.columns()["joint_error"]
+    expected = pe.score(mlp_policy(), [CLIP], sim="mujoco", repeats=1).episodes.columns()["joint_error"]
     assert [it.episodes.columns()["joint_error"] for it in borrowed] == [pytest.approx(expected, rel=0.01)] * 2
 
 

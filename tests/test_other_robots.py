@@ -188,8 +188,10 @@ def test_on_a_gpu_only_the_kinds_of_robot_that_were_measured_are_called_repeatab
             finger.add_joint(name=f"finger_{index}"), finger.add_geom(size=[0.01, 0, 0])
         return spec
 
-    coupled, elliptic = with_fingers(2), with_fingers(0)
+    coupled, elliptic, lumpy, with_prop = with_fingers(2), with_fingers(0), with_fingers(0), with_fingers(0)
+    lumpy.body("pelvis").add_geom(type=mujoco.mjtGeom.mjGEOM_ELLIPSOID, size=[0.1, 0.1, 0.2])
+    with_prop.worldbody.add_body(mocap=True).add_geom(type=mujoco.mjtGeom.mjGEOM_BOX, size=[0.1, 0.1, 0.2])
     coupled.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1="finger_0", name2="finger_1")
     elliptic.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
-    specs = [small_spec(), with_fingers(0), with_fingers(13), with_fingers(14), coupled, elliptic]
-    assert [repeats_on_a_gpu(spec.compile()) for spec in specs] == [True, True, True, False, False, False]
+    specs = [small_spec(), with_prop, with_fingers(13), with_fingers(14), coupled, elliptic, lumpy]
+    assert [repeats_on_a_gpu(spec.compile()) for spec in specs] == [True, True, True, False, False, False, False]

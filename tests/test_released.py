@@ -13,10 +13,13 @@ from lightning.fabric import Fabric
 
 import protomotions_eval as pe
 from agents.config import TrainConfig
+from agents.run_folder import continuing
 from agents.trainer import Trainer
 from protomotions_eval.env.terms import TERMS
+from protomotions_eval.hosts.scoreboard import Scoreboard
 from protomotions_eval.policies.checkpoint import Checkpoint
 from protomotions_eval.results.media import read_media
+from protomotions_eval.sweep.folder import SweepFolder
 
 RELEASED = Path(__file__).with_name("released")
 POLICY, CLIPS = "last.safetensors", "clips.motionlib"
@@ -149,3 +152,12 @@ def test_the_hooks_sampling_weights_of_0_2_resume(stored):
     runner.load("rsl_rl.ckpt")
     weights = torch.tensor([1, 0.999**200, 0.999**200])
     assert handed[-1].chances == pytest.approx(0.9 * weights / weights.sum() + 0.1 / 3)
+
+
+def test_a_folder_of_0_2_keeps_start_glitches_unless_the_user_says_otherwise(stored):
+    trained = Checkpoint.read(Path(POLICY))
+    swept, watched = SweepFolder(Path("sweep")).settings, Scoreboard(Path("watch")).settings
+    assert continuing(trained, TrainConfig()).trim_start == 0
+    assert [pe.ScoreConfig().resuming(it).trim_start for it in (swept, watched, {})] == [0, 0, None]
+    assert pe.ScoreConfig(trim_start=2).resuming(swept).trim_start == 2
+    assert pe.ScoreConfig().resuming(swept | {"trim_start": None}).trim_start is None

@@ -121,10 +121,10 @@ def test_watch_scores_its_export_on_the_clip_that_it_embeds(tmp_path, hooked):
 
 @pytest.mark.parametrize("mode", ["nominal", "base_test"])
 def test_warp_runs_on_mjlabs_release_and_says_that_it_is_not_repeatable(tmp_path, mode):
-    on_warp = pe.score(mlp_policy(), mixed_clips(3), sim="warp", mode=mode, out=tmp_path)
+    on_warp = pe.score(mlp_policy(), mixed_clips(3), sim="warp", mode=mode, repeats=1, out=tmp_path)
     origin = json.loads((tmp_path / "summary.json").read_text())["provenance"]
     assert (origin["versions"]["mujoco-warp"][:5], origin["engine"], origin["repeatable"]) == ("3.11.", "warp", False)
-    on_mujoco = pe.score(mlp_policy(), mixed_clips(3), sim="mujoco", mode=mode)
+    on_mujoco = pe.score(mlp_policy(), mixed_clips(3), sim="mujoco", mode=mode, repeats=1)
     assert on_mujoco.provenance["repeatable"]
     ours, theirs = on_warp.episodes, on_mujoco.episodes
     assert ours.primary.success.tolist() == theirs.primary.success.tolist() == [False, True, True]

@@ -17,7 +17,7 @@ _CLIP_FLAGS: dict[str, dict[str, Any]] = {
         "help": "quaternion order of files that leave it open (default: proved from the data)",
     },
     "joint_order": {"choices": ["mujoco", "isaac"], "help": "joint order of files that leave it open"},
-    "trim_start": {"type": int, "metavar": "N", "help": "frames to drop from the start of each clip"},
+    "trim_start": {"type": int, "metavar": "N", "help": "frames to drop from each clip's start (default: a glitch's)"},
     "trim_end": {"type": int, "metavar": "N", "help": "frames to drop from the end of each clip"},
     "only": _NAMES | {"help": "clips to keep: names, patterns such as 'walk*', or lists such as failed_clips.txt"},
     "exclude": _NAMES | {"help": "clips to leave out, given as for --only"},

@@ -1,8 +1,7 @@
 """The evaluator's settings."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -18,8 +17,6 @@ from protomotions_eval.results.result import CLOSING_COLUMNS, VERDICT_COLUMNS
 MIN_EPISODES = 32
 """By default each clip is repeated until there are this many episodes in all."""
 
-_DEFAULTS_OF_0_2 = {"criteria": (Rule.model_validate("protomotions-g1"),), "repeats": 1, "start_nudge": 0.0}
-
 
 class Trial(Config):
     """One pass over the clips and their repeats."""
@@ -29,6 +26,11 @@ class Trial(Config):
 
 
 class EvaluatorConfig(Config):
+    former_defaults: ClassVar = {
+        "criteria": (Rule.model_validate("protomotions-g1"),),
+        "repeats": 1,
+        "start_nudge": 0.0,
+    }
     rollout_metrics: ClassVar[tuple[str, ...]] = ()
     """Metrics that a subclass's rollout takes itself."""
 
@@ -74,19 +76,6 @@ class EvaluatorConfig(Config):
     def nudge_in(self, mode: Mode) -> float:
         """The size of the nudge in this mode. One that moves the starting joints itself needs none."""
         return 0.0 if mode.start_joint_pos[1] else self.start_nudge
-
-    def resuming(self, stored: Mapping[str, Any]) -> Self:
-        """The settings for a folder whose earlier scores were taken with the `stored` ones, given as JSON.
-
-        Where the folder has a default of release 0.2.0 and the user has not set that key, the folder's value stays.
-        """
-        former = EvaluatorConfig(**_DEFAULTS_OF_0_2).model_dump(mode="json")
-        kept = {
-            key: value
-            for key, value in _DEFAULTS_OF_0_2.items()
-            if stored and key not in self.model_fields_set and stored.get(key, former[key]) == former[key]
-        }
-        return self.model_copy(update=kept)
 
     @property
     def metric_names(self) -> list[str]:

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,7 @@ from protomotions_eval.evaluator.base import Agent, BaseEvaluator
 from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
 from protomotions_eval.evaluator.jobs import JobTable
 from protomotions_eval.evaluator.provenance import provenance, settings
-from protomotions_eval.evaluator.recording import Recording
+from protomotions_eval.evaluator.recording import Recording, check_rollouts_path
 from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.evaluator.rollout import MimicEpisodeContext, Rollout
 from protomotions_eval.evaluator.scheduler import Progress, Scheduler
@@ -54,6 +55,8 @@ class MimicEvaluator(BaseEvaluator):
         self._share: ranks.Share | None = None
         self._awaited = False  # Whether the other ranks have yet to hear of this evaluation.
         self._rank, self._world_size = (0, 1) if fabric is None else (fabric.global_rank, fabric.world_size)
+        if path := self._rollouts_path():  # Now, since a failed evaluation does not stop training.
+            check_rollouts_path(path, self.motion_lib)
         self.reweighter = None
         if config.reweighting is not None:
             self.reweighter = Reweighter(self.motion_lib, self.motion_manager, config.reweighting)
@@ -186,12 +189,13 @@ class MimicEvaluator(BaseEvaluator):
         motion_ids, first_envs = np.unique(pinned, return_index=True)
         return self.table.jobs_of(motion_ids[motion_ids >= 0]), torch.as_tensor(first_envs[motion_ids >= 0])
 
-    def _start_recording(self) -> Recording | None:
+    def _rollouts_path(self) -> Path | None:
         path = self.config.save_rollouts
-        if path is None:
-            return None
-        own = path if self._world_size == 1 else path.with_suffix(f".rank{self._rank}{path.suffix}")
-        return Recording(self.env, len(self.table.trials) * self.table.repeats, own)
+        return path if path is None or self._world_size == 1 else path.with_suffix(f".rank{self._rank}{path.suffix}")
+
+    def _start_recording(self) -> Recording | None:
+        path = self._rollouts_path()
+        return None if path is None else Recording(self.env, len(self.table.trials) * self.table.repeats, path)
 
     def _scheduler(self) -> Scheduler:
         """Built once, and again only if a policy tensor has moved: a recorded graph would still read the old one."""

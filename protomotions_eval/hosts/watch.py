@@ -116,7 +116,8 @@ class _Watcher:
         on_scored: Callable[[Scored, Scoreboard], None],
         on_broken: Callable[[Path, InputError], None],
     ) -> None:
-        self.board, self._run, self._options, self._library = board, run, options.resuming(board.settings), library
+        self.board, self._run, self._library = board, run, library
+        self._options = options.resuming(board.settings)
         self._on_scored, self._on_broken = on_scored, on_broken
         self._robot = options.load_robot()
         self._scorer: Scorer | None = None
@@ -242,6 +243,7 @@ def _settings_that_count(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
         "isaac_physics": options.isaac_physics,
         "device": choose_device(options).type,
         "robot": robot.portable_identity,
+        "trim_start": options.trim_start,
         "contract": options.contract and _identity(options.contract),
     }
 

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import warp as wp
 
+from protomotions_eval.runtime.graph import garbage_collection_paused
 from protomotions_eval.runtime.kernels import BLOCK_DIM
 
 _MAX_THREADS = 8  # Each parses Warp's headers anew, and holds a compiler's memory.
@@ -48,7 +49,7 @@ def variants_of(work: Callable[[], None], device: torch.device) -> list[Variant]
         variants.append((module, block_dim))
         return None
 
-    with _one_rehearsal:
+    with _one_rehearsal, garbage_collection_paused():
         load = wp.Module.load
         with mock.patch.object(wp.Module, "load", note), wp.ScopedCapture(str(device), force_module_load=False):
             work()

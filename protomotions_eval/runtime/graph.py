@@ -31,6 +31,18 @@ def shared_stream(device: torch.device) -> Iterator[None]:
         outer.wait_stream(stream)
 
 
+@contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """For the length of a graph capture, which would fail if an older graph or Warp array were freed during it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @cache
 def _streams(device: torch.device) -> tuple[torch.cuda.Stream, wp.Stream]:
     stream = torch.cuda.Stream(device)
@@ -70,10 +82,9 @@ class CapturedStep:
         step()
 
     def _record(self) -> None:
-        token, collecting = _recording.set(self), gc.isenabled()
-        gc.disable()  # Freeing an older graph or Warp array in the middle of a recording would break it.
+        token = _recording.set(self)
         try:
-            with self._open_graph:
+            with garbage_collection_paused(), self._open_graph:
                 self._begin_graph()
                 self._run()
         except BaseException:
@@ -81,8 +92,6 @@ class CapturedStep:
             raise
         finally:
             _recording.reset(token)
-            if collecting:
-                gc.enable()
 
     def _begin_graph(self) -> None:
         graph = torch.cuda.CUDAGraph()

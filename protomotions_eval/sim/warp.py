@@ -45,11 +45,17 @@ _TWO_LANES_FROM = 4096
 _CAN_SORT = hasattr(mjw, "DeterminismType")  # The releases that mjlab and Isaac Lab pin cannot sort contacts.
 # With more degrees of freedom, the engine takes a solver whose sums depend on the timing of a GPU's threads.
 _MOST_REPEATABLE_DOFS = 48
+_PLAIN_SHAPES = [int(getattr(mujoco.mjtGeom, f"mjGEOM_{shape}")) for shape in ("PLANE", "SPHERE", "CAPSULE")]
 
 
 def repeats_on_a_gpu(model: mujoco.MjModel) -> bool:
     """Whether the model is of a kind that benchmarks/robots_repeat.py has shown to repeat once its rows are sorted."""
-    return model.nv <= _MOST_REPEATABLE_DOFS and has_plain_constraints(model)
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[np.concatenate([model.pair_geom1, model.pair_geom2])] = True
+    is_fixed = model.body_dofnum[model.body_weldid[model.geom_bodyid]] == 0
+    is_fixed_box = is_fixed & (model.geom_type == mujoco.mjtGeom.mjGEOM_BOX)
+    has_plain_shapes = (np.isin(model.geom_type, _PLAIN_SHAPES) | is_fixed_box)[collides].all()
+    return bool(model.nv <= _MOST_REPEATABLE_DOFS and has_plain_constraints(model) and has_plain_shapes)
 
 
 class WarpSimulator(Simulator):

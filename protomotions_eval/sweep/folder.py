@@ -103,7 +103,9 @@ class SweepFolder:
     def _read(self, run: Run) -> dict[str, Any]:
         summary = load_summary(self.folder_of(run))
         try:
-            return {"start_nudge": 0.0} | summary["provenance"]["sweep"]["made_from"]  # Release 0.2.0 had no nudge.
+            origin = summary["provenance"]
+            clip_settings = (origin.get("motions") or {}).get("settings", {})
+            return {"start_nudge": 0.0} | clip_settings | origin["sweep"]["made_from"]  # Release 0.2.0 had no nudge.
         except (KeyError, TypeError):
             raise InputError(f"{self.folder_of(run)}: no sweep wrote it; move it, or choose another --out") from None
 

@@ -44,7 +44,7 @@ class SweepConfig(SweepKeys, ScoreConfig):
 
 
 class _Packed(NamedTuple):
-    """Stands in for a library that workers can map. To send its gigabytes would take longer than to score them."""
+    """Stands in for a library that workers can open themselves. Sending it would take longer than scoring it."""
 
     file: Path
     digest: str
