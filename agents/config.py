@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from protomotions_eval.config import Config, OneOrMore
-from protomotions_eval.env.variations import TRAINING_RANGES, Variations
 from protomotions_eval.evaluator.config import EvaluatorConfig
-from protomotions_eval.motions import MotionsConfig
-from protomotions_eval.policies.contract import Contract, Term
-from protomotions_eval.policies.networks import NetworkConfig
-from protomotions_eval.robot.robot import g1
+from protomotions_eval.model.conditions import TRAINING_RANGES, Variations
+from protomotions_eval.model.contract import Contract, Term
+from protomotions_eval.model.motions import MotionsConfig
+from protomotions_eval.model.robot import g1
+from protomotions_eval.policies.checkpoint import NetworkConfig
 from protomotions_eval.sim import SimConfig
+from protomotions_eval.utils.config import Config, OneOrMore
 
 _REFERENCE_TERMS = ("ref_base_height", "ref_base_lin_vel_b", "ref_base_ang_vel_b", "ref_gravity_b", "ref_foot_height")
 

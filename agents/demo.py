@@ -8,17 +8,16 @@ from agents.run_folder import BEST, LAST, check_folder, refuse_if_in_use
 from agents.trainer import train
 from motion_lib import packed
 from motion_lib.demo import FPS, demo_clips
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, error_context
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
-from protomotions_eval.motions import load_motions
+from protomotions_eval.model.motions import load_motions, save_library
+from protomotions_eval.model.robot import g1
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER, Checkpoint
-from protomotions_eval.results.announcing import announce
-from protomotions_eval.results.files import save_library
-from protomotions_eval.results.terminal import console
-from protomotions_eval.robot.robot import g1
-from protomotions_eval.scoring import score
+from protomotions_eval.reporting.publishing import announce
+from protomotions_eval.reporting.terminal import console
 from protomotions_eval.sim import SimConfig, choose_device
+from protomotions_eval.workflows.score import score
 
 _NUM_ENVS = {"cuda": 4096, "cpu": 128}
 _SCHEDULE = {"epochs": 40, "eval_every": 10}
@@ -62,7 +61,7 @@ def _check_is_demos(out: Path, clips: Path, library: MotionLib) -> None:
     if not (out / LAST).exists():
         refuse_if_in_use(out / "score")
         return
-    with blamed_on(out / LAST):
+    with error_context(out / LAST):
         stored = Checkpoint.read(out / LAST).header.trainer["config"]
         trained_on = [Path(path).name for path in stored["motions"] or ()]
         if trained_on != [clips.name] or not clips.exists() or not _SCHEDULE.items() <= stored.items():

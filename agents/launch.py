@@ -14,10 +14,9 @@ from lightning.fabric.utilities import rank_zero_only
 from torch import cuda
 
 from agents.config import TrainConfig
-from motion_lib.errors import InputError
-from motion_lib.wording import counted
-from protomotions_eval.results.locking import exclusive
+from motion_lib.errors import InputError, counted
 from protomotions_eval.sim import choose_device
+from protomotions_eval.utils.files import exclusive
 
 ErrorReporter = Callable[[], AbstractContextManager[None]]
 """Makes a context that tells someone of an error that passes through it."""

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import nn
 
-from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.networks import NetworkConfig, make_tracker, mlp
+from protomotions_eval.model.contract import Contract
+from protomotions_eval.policies.checkpoint import NetworkConfig, make_tracker, mlp
 from protomotions_eval.policies.policy import Policy
 
 

@@ -13,10 +13,10 @@ from agents.model import ActorCritic
 from agents.rewards import bind_reward
 from motion_lib.errors import InputError
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.policies.context import PolicyContext
+from protomotions_eval.model.state import OVERFLOW
+from protomotions_eval.policies.policy import PolicyContext
 from protomotions_eval.runtime.graph import CapturedStep, shared_stream
 from protomotions_eval.runtime.state import State, nested, section
-from protomotions_eval.sim.simulator import OVERFLOW
 
 _log = logging.getLogger(__name__)
 

@@ -7,18 +7,18 @@ import warp as wp
 
 from agents.config import RewardWeights
 from motion_lib.skeleton import ROOT_QPOS
-from protomotions_eval.env.geometry import (
+from protomotions_eval.env.kinematics import (
     aligned_error,
     angle_between,
+    body_velocity,
     position,
     relative_yaw,
     rotation,
     rotation_between,
 )
-from protomotions_eval.env.kinematics import body_velocity
-from protomotions_eval.env.state import StateArrays
 from protomotions_eval.env.terms import Layout
 from protomotions_eval.env.tracking import TrackingEnv
+from protomotions_eval.model.state import StateArrays
 from protomotions_eval.runtime.kernels import bind, floats, pack
 
 wp.set_module_options({"enable_backward": False})

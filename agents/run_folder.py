@@ -5,10 +5,10 @@ from pathlib import Path
 
 from agents.checkpoints import RunRecord
 from agents.config import TrainConfig
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, error_context
 from motion_lib.paths import user_path
-from protomotions_eval.evaluator.periodic import OF_TRAINING_CLIPS
 from protomotions_eval.evaluator.reweighting import FAILURE_LISTS
+from protomotions_eval.integrations.periodic import OF_TRAINING_CLIPS
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 
 LAST, BEST = f"last{SUFFIX}", f"best{SUFFIX}"
@@ -60,7 +60,7 @@ def continuing(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
 
 
 def file_sha256(path: Path) -> str:
-    with blamed_on(path):
+    with error_context(path):
         return hashlib.sha256(path.read_bytes()).hexdigest()
 
 

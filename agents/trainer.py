@@ -19,21 +19,20 @@ from agents.launch import ErrorReporter, find_layout, holding_folder, launch, re
 from agents.model import ActorCritic
 from agents.ppo import PpoAgent
 from agents.run_folder import BEST, LAST, VALIDATION, check_folder, continuing, file_sha256, with_model_of
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, counted, error_context, printable
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
-from motion_lib.wording import counted, printable
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator.base import FrozenAgent
-from protomotions_eval.evaluator.mimic import MimicEvaluator
-from protomotions_eval.evaluator.periodic import PeriodicEvaluation
-from protomotions_eval.motions import load_motions
+from protomotions_eval.evaluator.mimic import FrozenAgent, MimicEvaluator
+from protomotions_eval.integrations.periodic import PeriodicEvaluation
+from protomotions_eval.model.motions import load_motions
 from protomotions_eval.policies.checkpoint import Checkpoint
-from protomotions_eval.results.files import remove_unfinished, write_atomically
+from protomotions_eval.reporting.terminal import counting_bar
 from protomotions_eval.results.result import Result
-from protomotions_eval.results.terminal import counting_bar
-from protomotions_eval.runtime.interrupts import Interrupted, StopRequest, Terminated, stops_deferred
+from protomotions_eval.results.stored import remove_unfinished
 from protomotions_eval.runtime.state import section
+from protomotions_eval.utils.files import write_atomically
+from protomotions_eval.utils.interrupts import Interrupted, StopRequest, Terminated, stops_deferred
 
 
 def train(
@@ -92,7 +91,7 @@ class Trainer:
         source = out / LAST if self._resuming else config.init_from
         checkpoint = None
         if source is not None:
-            with blamed_on(source):
+            with error_context(source):
                 checkpoint = Checkpoint.read(source)
                 config = (continuing if self._resuming else with_model_of)(checkpoint, config)
         self.config = config
@@ -121,7 +120,7 @@ class Trainer:
 
         self.agent.restart_episodes()  # Only now are the excluded clips known.
         if checkpoint is not None and self._resuming:
-            with blamed_on(source):
+            with error_context(source):
                 self.counters = resume(checkpoint, self.agent, self.evaluator.reweighter, config, fabric)
             self._record = RunRecord.of(checkpoint)
             self._say(f"Resuming {out} after epoch {self.counters.epoch}")
@@ -170,7 +169,7 @@ class Trainer:
         self.counters.best_success_rate = Counters.best_success_rate
         if not (self.out / BEST).exists():
             return None
-        with blamed_on(self.out / BEST):
+        with error_context(self.out / BEST):
             best = Checkpoint.read(self.out / BEST)
             with_model_of(best, self.config)
             if RunRecord.of(best).init_sha256 not in (None, self._record.init_sha256):

@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 import protomotions_eval as pe
-from protomotions_eval.benchmark import time_evaluator
-from protomotions_eval.scoring import Scorer
+from protomotions_eval.workflows.bench import time_evaluator
+from protomotions_eval.workflows.score import Scorer
 
 
 def time_mjlab(policy: str, clip: str, python: str, num_envs: list[int], steps: int) -> dict[str, float]:

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import libraries
 
 import protomotions_eval as pe
+from protomotions_eval.model.motions import save_library
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
-from protomotions_eval.results.files import save_library
 
 COMMAND = [sys.executable, "-m", "protomotions_eval"]
 POLICY, TRACKER, CLIPS, CLIP, LARGE = "policy.onnx", "tracker.safetensors", "clips", "clip.csv", "large.motionlib"

@@ -18,15 +18,15 @@ from lerobot.policies.act.modeling_act import ACTPolicy
 from lerobot.policies.factory import make_pre_post_processors
 
 from protomotions_eval.evaluator.provenance import device_name
-from protomotions_eval.lerobot.extra import ACTION, IMAGE, STATE
+from protomotions_eval.integrations.lerobot import ACTION, IMAGE, STATE
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.statistics import wilson_interval
 from protomotions_eval.runtime.graph import shared_stream
 from protomotions_eval.runtime.kernels import floats, ints
 from protomotions_eval.tasks.config import TaskConfig
-from protomotions_eval.tasks.episode import Episode
-from protomotions_eval.tasks.modes import TaskTrial
-from protomotions_eval.tasks.scoring import TaskScorer, score_task
+from protomotions_eval.tasks.runner import Episode
+from protomotions_eval.tasks.task import TaskTrial
+from protomotions_eval.workflows.task import TaskScorer, score_task
 
 MODES = "base_test", "execution", "vision", "semantic"
 CHUNK_STEPS, FRAME_STRIDE = 20, 10

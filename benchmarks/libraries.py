@@ -20,7 +20,7 @@ from agents.trainer import Trainer
 from motion_lib.library import ClipInfo, Tables
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
-from protomotions_eval.results.publishing import publish
+from protomotions_eval.reporting.publishing import publish
 from protomotions_eval.runtime.graph import shared_stream
 from protomotions_eval.runtime.rowwise import fixed_arithmetic
 

@@ -16,8 +16,8 @@ from lightning.fabric.loggers import TensorBoardLogger
 import protomotions_eval as pe
 from agents.config import TrainConfig
 from agents.trainer import Trainer
-from protomotions_eval.benchmark import cut_windows
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
+from protomotions_eval.workflows.bench import cut_windows
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import protomotions_eval as pe
-from protomotions_eval.benchmark import cut_windows
+from protomotions_eval.workflows.bench import cut_windows
 
 _OPEN = "import sys, protomotions_eval as pe; pe.load_motions(sys.argv[1])"
 _READ = f"{_OPEN}.qpos"  # The frames are read and checked when they are first used.

@@ -6,8 +6,8 @@ from collections import Counter
 import torch
 
 import protomotions_eval as pe
-from protomotions_eval.benchmark import cut_windows
 from protomotions_eval.sim import warp, warp_step
+from protomotions_eval.workflows.bench import cut_windows
 
 STEPS = 8
 # A kernel belongs to the first part that has a piece of its name. The rest is MuJoCo Warp's.

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import protomotions_eval as pe
-from protomotions_eval.benchmark import cut_windows
+from protomotions_eval.workflows.bench import cut_windows
 
 
 def main() -> None:

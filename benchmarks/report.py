@@ -17,11 +17,10 @@ import numpy as np
 import protomotions_eval as pe
 from motion_lib.demo import demo_clips
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
-from protomotions_eval.results.compare import compare
-from protomotions_eval.results.files import save_result
-from protomotions_eval.results.report import write_report
+from protomotions_eval.reporting.compare import compare
+from protomotions_eval.reporting.report import write_report
 from protomotions_eval.results.result import MetricColumn, Verdicts
-from protomotions_eval.results.stored import load_result
+from protomotions_eval.results.stored import load_result, save_result
 
 
 def enlarged(result: pe.Result, count: int, seed: int) -> pe.Result:

@@ -12,7 +12,7 @@ import torch
 import protomotions_eval as pe
 from motion_lib.demo import demo_clips
 
-G1_FOLDER = Path(pe.__file__).with_name("robot")
+G1_FOLDER = Path(pe.__file__).with_name("model")
 CHANGES = ("none", "elliptic", "friction-loss", "meshes", "roomy")
 
 

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from motion_lib.clip import Clip, check_fps, check_frames
+from motion_lib.defects import check_has_root_position, check_placement
 from motion_lib.errors import InputError
 from motion_lib.evidence import (
     QUAT_ORDERS,
@@ -19,7 +20,6 @@ from motion_lib.evidence import (
 )
 from motion_lib.formats.recording import MAX_CLIP_BYTES, Recording, bare
 from motion_lib.options import QuatOrder, ReadOptions, Source, Stated
-from motion_lib.placement import check_has_root_position, check_placement
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, JointOrder, Skeleton
 
 _STORED, _STATED, _BY_FORMAT, _BY_BODIES, _BY_FLOOR = "stored", "stated", "format", "bodies", "floor"

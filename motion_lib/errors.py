@@ -1,4 +1,4 @@
-"""The error that a user can fix."""
+"""Errors for bad input, and helpers that word messages."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ def refuse_files(problems: Sequence[str], others_are_good: bool) -> None:
 
 
 @contextmanager
-def blamed_on(source: object) -> Iterator[None]:
+def error_context(source: object) -> Iterator[None]:
     """Puts a file's name in front of any complaint about it, and makes one of a failure to read it."""
     try:
         yield
@@ -33,3 +33,12 @@ def blamed_on(source: object) -> Iterator[None]:
         raise InputError(f"{source}: it is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"{source}: {error.strerror or error}; check the path and its permissions") from None
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Spells out control characters other than line feeds, so that a name from a file cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from motion_lib.clip import Clip
-from motion_lib.defects import Defect, without_start_glitch
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.defects import Defect, check_placement, without_start_glitch
+from motion_lib.errors import InputError, error_context
 from motion_lib.options import Entry
-from motion_lib.placement import check_placement
 from motion_lib.skeleton import ROOT_QPOS, Skeleton
 
 # Recentring leaves rounding noise near 1e-14 m, and chaotic dynamics would turn its last bit into another verdict.
@@ -200,7 +199,7 @@ def distinct(clips: Iterable[StoredClip]) -> list[StoredClip]:
 
 
 def _store(clip: Clip, fps: float, skeleton: Skeleton | None) -> StoredClip:
-    with blamed_on(clip.source or clip.name):
+    with error_context(clip.source or clip.name):
         if skeleton is None:
             return StoredClip.of(clip, fps)
         if (joints := clip.qpos.shape[1] - ROOT_QPOS) != len(skeleton.joint_names):

@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from motion_lib.defects import Defect
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, error_context
 from motion_lib.library import ClipInfo, Frames, MotionLib, StoredClip, Tables, first_rows, frames_digest
 from motion_lib.options import Entry
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
@@ -78,7 +78,7 @@ def check_replaceable(path: Path, content: Content, inputs: Iterable[Path]) -> N
     if not os.path.lexists(path):
         return
     writer = _WRITERS[content]
-    with blamed_on(path):
+    with error_context(path):
         if path.exists() and (same := next((it for it in inputs if it.exists() and path.samefile(it)), None)):
             raise InputError(f"{writer} would overwrite its own input, {same}; choose another file")
         try:
@@ -122,7 +122,7 @@ class PackedFile:
             clips[motion_id], steps[motion_id] = clip.info, len(clip.qpos) - 1
 
         def read_frames() -> Frames:
-            with blamed_on(self.path):
+            with error_context(self.path):
                 return self._read_frames(np.arange(len(clips)), steps, replaced)
 
         library = MotionLib.deferred(clips, read_frames, steps, self._has_qvel, self._weights, self.fps)

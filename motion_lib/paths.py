@@ -1,9 +1,13 @@
-"""Paths as users type them, and searches that end however folders are linked."""
+"""Users' paths: expanding, walking and matching them, following links, and naming files apart."""
 
 import glob
 import os
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
+
+_MAX_LINKS = 40  # As in Linux, which refuses to open a longer chain.
 
 
 def user_path(path: str | Path) -> Path:
@@ -54,3 +58,38 @@ def matching(pattern: Path) -> Iterator[Path]:
 def _leads_back(link: Path) -> bool:
     """Whether a link's target is a folder that holds the link."""
     return link.is_dir() and link.parent.resolve().is_relative_to(link.resolve())
+
+
+def link_chain(path: Path) -> list[Path]:
+    """Every name of a file, from `path` itself to the target of its last link.
+
+    Files that belong together can lie beside any of these names. In Hugging Face's cache, for example, they lie
+    beside the link in a snapshot, whose target is a blob with no name of its own. `Path.resolve` would skip that link.
+    """
+    chain = [path]
+    while chain[-1].is_symlink() and len(chain) <= _MAX_LINKS:
+        chain.append(chain[-1].parent / chain[-1].readlink())
+    return chain
+
+
+def distinct_names(clips: Sequence[tuple[str, tuple[str, ...]]]) -> list[str]:
+    """A name for each (wanted name, parts of its path).
+
+    Clips that want one name get as much of their paths as tells them apart, and a number if that is not enough.
+    """
+    paths = defaultdict(set)
+    for wanted, parts in clips:
+        paths[wanted].add(parts)
+    shared = {wanted: _shared_folders(parts) for wanted, parts in paths.items()}
+    names = [wanted if len(paths[wanted]) == 1 else "/".join(parts[shared[wanted] :]) for wanted, parts in clips]
+    seen: Counter[str] = Counter()
+    for index, name in enumerate(names):
+        seen[name] += 1
+        if seen[name] > 1:
+            names[index] = f"{name}#{seen[name]}"
+    return names
+
+
+def _shared_folders(paths: set[tuple[str, ...]]) -> int:
+    levels = zip(*(parts[:-1] for parts in paths), strict=False)
+    return sum(1 for _ in takewhile(lambda folders: len(set(folders)) == 1, levels))

@@ -13,15 +13,19 @@ import numpy as np
 from motion_lib import packed
 from motion_lib.clip import Clip
 from motion_lib.conventions import interpret
-from motion_lib.defects import without_start_glitch
-from motion_lib.errors import InputError, NotAClipError, blamed_on, refuse_files
+from motion_lib.defects import (
+    check_placement,
+    find_start_glitch,
+    head_length,
+    may_be_misplaced,
+    start_jumps,
+    without_start_glitch,
+)
+from motion_lib.errors import InputError, NotAClipError, error_context, refuse_files
 from motion_lib.formats.recording import Recording
-from motion_lib.glitches import find_start_glitch, head_length, start_jumps
 from motion_lib.library import MotionLib, StoredClip
-from motion_lib.names import distinct_names
-from motion_lib.options import Entry, ReadOptions, Source
-from motion_lib.placement import check_placement, may_be_misplaced
-from motion_lib.selection import Selection
+from motion_lib.options import Entry, ReadOptions, Selection, Source
+from motion_lib.paths import distinct_names
 from motion_lib.skeleton import ROOT_QPOS
 from motion_lib.sources import clip_name, is_lerobot_dataset
 
@@ -69,7 +73,7 @@ class Findings:
     @contextmanager
     def noting_problems(self, blamed: object) -> Iterator[None]:
         try:
-            with blamed_on(blamed):
+            with error_context(blamed):
                 yield
         except InputError as error:
             self.problems.append(" ".join(str(error).splitlines()))
@@ -137,7 +141,7 @@ def _as_it_is(sources: list[Source], options: ReadOptions) -> MotionLib | None:
     (source,) = sources
     if options.selection != Selection() or source.entry != Entry():
         return None
-    with blamed_on(source.path):
+    with error_context(source.path):
         file = _open_packed(source.path, options)
         if not _is_unchanged(source, file.joint_names, options):
             return None

@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from motion_lib import lists, packed
-from motion_lib.errors import InputError, blamed_on
-from motion_lib.options import Source, Stated
+from motion_lib.errors import InputError, error_context
+from motion_lib.options import Names, Source, Stated
 from motion_lib.paths import matching, user_path, walk
-from motion_lib.selection import Names
 
 # A policy's embedded clip, and a list, are read only when they are asked for.
 _FOUND_IN_FOLDERS = (".csv", ".npz", ".pkl", ".motion", ".pt", packed.SUFFIX)
@@ -47,7 +46,7 @@ def names_from(given: Iterable[str]) -> Names:
     exact, patterns = set(), []
     for item in given:
         if Path(item).suffix.lower() in lists.SUFFIXES:
-            with blamed_on(item):
+            with error_context(item):
                 entries = lists.read_list(user_path(item)).entries
             exact |= {entry.name or entry.clip or clip_name(path) for path, entry in entries}
         elif glob.has_magic(item):
@@ -68,7 +67,7 @@ def is_lerobot_dataset(path: Path) -> bool:
 
 def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]:
     try:
-        with blamed_on(source.path):
+        with error_context(source.path):
             if source.path.is_dir():
                 return [source] if is_lerobot_dataset(source.path) else _in_folder(source)
             if not source.path.exists():

@@ -16,10 +16,10 @@ from agents.config import TrainConfig
 from agents.run_folder import continuing
 from agents.trainer import Trainer
 from protomotions_eval.env.terms import TERMS
-from protomotions_eval.hosts.scoreboard import Scoreboard
 from protomotions_eval.policies.checkpoint import Checkpoint
 from protomotions_eval.results.media import read_media
-from protomotions_eval.sweep.folder import SweepFolder
+from protomotions_eval.workflows.scoreboard import Scoreboard
+from protomotions_eval.workflows.sweep.folder import SweepFolder
 
 RELEASED = Path(__file__).with_name("released")
 POLICY, CLIPS = "last.safetensors", "clips.motionlib"
@@ -146,7 +146,7 @@ def test_sim2sim_writes_every_key_that_0_2_did_and_replaces_its_files(stored):
 
 
 def test_the_hooks_sampling_weights_of_0_2_resume(stored):
-    worker = pytest.importorskip("tests.hook_worker")
+    worker = pytest.importorskip("tests.support.hook_worker")
     runner, handed = worker.make_runner(None, hidden_dims=[4]), []
     worker.hooked(runner, on_weights=handed.append)
     runner.load("rsl_rl.ckpt")

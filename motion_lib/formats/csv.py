@@ -9,9 +9,16 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from motion_lib.errors import InputError
-from motion_lib.formats.labels import JointColumns, in_numbered_order, joint_columns, names_other_quantity, words
 from motion_lib.formats.recording import Recording, bare, quaternions
-from motion_lib.formats.table import Table, read_table
+from motion_lib.formats.table import (
+    JointColumns,
+    Table,
+    in_numbered_order,
+    joint_columns,
+    names_other_quantity,
+    read_table,
+    words,
+)
 from motion_lib.options import ReadOptions
 from motion_lib.skeleton import ROOT_QPOS
 

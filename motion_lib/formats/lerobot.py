@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from motion_lib.errors import InputError, NotAClipError, blamed_on
+from motion_lib.errors import InputError, NotAClipError, error_context
 from motion_lib.formats.recording import Recording, check_size
 from motion_lib.options import ReadOptions
 from motion_lib.semantic_v3 import JOINT_PREFIX, ROOT_NAMES, decode_root
@@ -44,7 +44,7 @@ class _Info(BaseModel):
 
 
 def read(path: Path, options: ReadOptions) -> list[Recording]:
-    with blamed_on(LEROBOT_INFO):
+    with error_context(LEROBOT_INFO):
         info = _read_info(path / LEROBOT_INFO)
     if len(info.names("qpos")) > ROOT_QPOS:
         key, decode = "qpos", _played
@@ -80,7 +80,7 @@ def _episodes(folder: Path, key: str, width: int) -> dict[int, np.ndarray]:
     """Each episode's rows [frames, width] of one feature. Images and the other features are not read."""
     parts = defaultdict(list)
     for file in sorted(folder.glob("data/*/[!.]*.parquet")):
-        with blamed_on(file.relative_to(folder)):
+        with error_context(file.relative_to(folder)):
             episodes, frames, rows = _columns(file, key, width)
         order = np.argsort(episodes, kind="stable")
         for own in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1) if len(order) else ():

@@ -16,8 +16,8 @@ from motion_lib.clip import Clip, check_frames, root_rotation
 from motion_lib.errors import InputError
 from motion_lib.evidence import as_wxyz, prove_by_bodies
 from motion_lib.formats.recording import Recording, check_size, numbers, stored_names
-from motion_lib.links import link_chain
 from motion_lib.options import QuatOrder, ReadOptions
+from motion_lib.paths import link_chain
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, Skeleton
 
 HOLOSOMA_BODY = "torso_link"

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from motion_lib.errors import InputError, NotAClipError
+from motion_lib.formats.pickles import load_torch
 from motion_lib.formats.recording import Recording, numbers, stored_fps, stored_names
-from motion_lib.formats.torch_file import load_torch
-from motion_lib.names import distinct_names
 from motion_lib.options import ReadOptions
+from motion_lib.paths import distinct_names
 
 
 def read(path: Path, options: ReadOptions) -> list[Recording]:

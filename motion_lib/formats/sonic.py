@@ -4,10 +4,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from motion_lib.errors import InputError, blamed_on
-from motion_lib.formats.labels import in_numbered_order, joint_columns
+from motion_lib.errors import InputError, error_context
 from motion_lib.formats.recording import Recording
-from motion_lib.formats.table import Table, read_table
+from motion_lib.formats.table import Table, in_numbered_order, joint_columns, read_table
 from motion_lib.options import ReadOptions
 
 _FPS = 50.0
@@ -16,7 +15,7 @@ _FPS = 50.0
 def read(path: Path, options: ReadOptions) -> list[Recording]:
     tables = [_table(path / f"{name}.csv", options) for name in ("joint_pos", "body_pos", "body_quat")]
     (labels, joint_pos, clock), body_pos, body_quat = tables[0], tables[1].rows, tables[2].rows
-    with blamed_on("joint_pos.csv"):
+    with error_context("joint_pos.csv"):
         joints = joint_columns(labels, options.skeletons)
     if joints is not None:
         joint_pos = joints.angles(joint_pos)
@@ -41,5 +40,5 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
 
 
 def _table(file: Path, options: ReadOptions) -> Table:
-    with blamed_on(file.name):
+    with error_context(file.name):
         return read_table(file, options.skeletons[0])

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from motion_lib.errors import InputError
-from motion_lib.wording import printable
-from protomotions_eval.runtime.aftermath import nothing_replaced, what_is_left
-from protomotions_eval.runtime.exit_status import exit_status
-from protomotions_eval.runtime.interrupts import Terminated, ctrl_c_heard
-from protomotions_eval.runtime.shortages import shortage_behind, shortages_told_once
+from motion_lib.errors import InputError, printable
+from protomotions_eval.utils.exits import (
+    exit_status,
+    nothing_replaced,
+    shortage_behind,
+    shortages_told_once,
+    state_on_disk,
+)
+from protomotions_eval.utils.interrupts import Terminated, ctrl_c_heard
 
 _MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
 _COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "run")}
@@ -47,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    what_is_left.set(nothing_replaced)
+    state_on_disk.set(nothing_replaced)
     try:
         with ctrl_c_heard(), shortages_told_once():
             arguments = _parse(argv)
@@ -82,7 +85,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _cut_short(message: str, status: int) -> int:
-    return _fail(f"{message}. {what_is_left.get()()}", status)
+    return _fail(f"{message}. {state_on_disk.get()()}", status)
 
 
 def _fail(message: str, status: int) -> int:

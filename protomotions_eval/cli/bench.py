@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.benchmark import bench
+    from protomotions_eval.workflows.bench import bench
 
     found = bench(arguments.policy, config=arguments.config, **overrides(arguments))
     if arguments.json:

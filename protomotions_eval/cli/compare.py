@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.results.compare import compare, print_comparison
-    from protomotions_eval.results.terminal import console
+    from protomotions_eval.reporting.compare import compare, print_comparison
+    from protomotions_eval.reporting.terminal import console
 
     options = {key: getattr(arguments, key) for key in ("out", "baseline", "rule", "allow", "max_lost")}
     margin = 0.0 if arguments.gate and arguments.margin is None else arguments.margin

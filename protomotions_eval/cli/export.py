@@ -2,7 +2,7 @@
 
 import argparse
 
-from motion_lib.wording import printable
+from motion_lib.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

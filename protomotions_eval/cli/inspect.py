@@ -5,8 +5,7 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from motion_lib.errors import refuse_files
-from motion_lib.wording import printable
+from motion_lib.errors import printable, refuse_files
 from protomotions_eval.cli.settings import add_clip_arguments, clip_settings
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from motion_lib.library import distinct
-    from protomotions_eval.motions import inspect_motions
+    from protomotions_eval.model.motions import inspect_motions
 
     found = inspect_motions(arguments.paths, **clip_settings(arguments))
     clips = _rows(distinct(found.clips), arguments.control_fps) if found.clips else []

@@ -2,7 +2,7 @@
 
 import argparse
 
-from motion_lib.wording import counted, printable
+from motion_lib.errors import counted, printable
 from protomotions_eval.cli.settings import add_clip_arguments, clip_settings
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.motions import pack
+    from protomotions_eval.model.motions import pack
 
     written = pack(
         arguments.paths, arguments.out, split=arguments.split, seed=arguments.seed, **clip_settings(arguments)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from motion_lib.wording import counted
+from motion_lib.errors import counted
 from protomotions_eval.cli.settings import add_setting_flags, overrides
 from protomotions_eval.cli.task import add_task_flags, task_settings
 
@@ -22,9 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.lerobot.task_recording import record_task
-    from protomotions_eval.lerobot.tracker_recording import record_tracker
-    from protomotions_eval.results.terminal import console, print_result
+    from protomotions_eval.reporting.terminal import console, print_result
+    from protomotions_eval.workflows.record import record_task, record_tracker
 
     settings = (task_settings if arguments.kind == "task" else overrides)(arguments, "keep_failures", "video")
     settings |= {key: getattr(arguments, key) for key in ("out", "keep_failures", "config")}

@@ -26,9 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.replays.inputs import checked
-    from protomotions_eval.replays.replay import replay
-    from protomotions_eval.results.terminal import console
+    from protomotions_eval.reporting.terminal import console
+    from protomotions_eval.workflows.replay import checked, replay
 
     flags = {
         key: getattr(arguments, key) for key in ("repeat", "policy", "meshes", "seconds", "out", "allow_different")

@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.results.announcing import announce
-    from protomotions_eval.results.webhook import posting_errors
-    from protomotions_eval.scoring import score
+    from protomotions_eval.reporting.publishing import announce
+    from protomotions_eval.reporting.webhook import posting_errors
+    from protomotions_eval.workflows.score import score
 
     own = {key: getattr(arguments, key) for key in ("out", "config", "videos", "meshes")}
     with posting_errors("scoring", arguments.out):

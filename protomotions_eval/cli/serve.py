@@ -3,7 +3,7 @@
 import argparse
 from contextlib import suppress
 
-from motion_lib.wording import printable
+from motion_lib.errors import printable
 from protomotions_eval.cli.settings import given
 
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.remote.server import PolicyServer, ServeConfig
+    from protomotions_eval.workflows.serve import PolicyServer, ServeConfig
 
     server = PolicyServer(arguments.policy, **given(arguments, ServeConfig.model_fields))
     print(f"Serving {printable(arguments.policy)} at {server.url}", flush=True)

@@ -74,7 +74,7 @@ def _add_set_flag(parser: argparse.ArgumentParser) -> None:
 
 def overrides(arguments: argparse.Namespace, *keywords: str) -> dict[str, Any]:
     """`keywords` are the entry point's own, beside those of `score`. `--set` cannot reach any of them."""
-    from protomotions_eval.config import parse_yaml
+    from protomotions_eval.utils.config import parse_yaml
 
     settings: dict[str, Any] = {}
     for assignment in arguments.set:
@@ -96,7 +96,7 @@ def add_clip_arguments(parser: argparse.ArgumentParser) -> None:
 
 def clip_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `load_motions`."""
-    from protomotions_eval.robot.robot import Robot
+    from protomotions_eval.model.robot import Robot
 
     robot = {} if arguments.robot is None else {"robot": Robot(arguments.robot)}
     return given(arguments, [*_CLIP_FLAGS, "control_fps"]) | robot

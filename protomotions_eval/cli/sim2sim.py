@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.results.terminal import console
-    from protomotions_eval.sim2sim import print_sim_to_sim, sim_to_sim
+    from protomotions_eval.reporting.terminal import console
+    from protomotions_eval.workflows.sim2sim import print_sim_to_sim, sim_to_sim
 
     settings = {"sims": arguments.sims} | overrides(arguments)
     print_sim_to_sim(

@@ -3,8 +3,7 @@
 import argparse
 from typing import Any
 
-from motion_lib.errors import InputError
-from motion_lib.wording import counted
+from motion_lib.errors import InputError, counted
 from protomotions_eval.cli.settings import add_setting_flags, given
 from protomotions_eval.cli.task import add_task_flags, task_settings
 
@@ -56,9 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.results.terminal import console
-    from protomotions_eval.results.webhook import notify, posting_errors
-    from protomotions_eval.sweep.driver import run_sweep
+    from protomotions_eval.reporting.terminal import console
+    from protomotions_eval.reporting.webhook import notify, posting_errors
+    from protomotions_eval.workflows.sweep.driver import run_sweep
 
     with posting_errors("sweep", arguments.out):
         result = run_sweep(out=arguments.out, config=arguments.config, progress=True, **_settings(arguments))

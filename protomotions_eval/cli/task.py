@@ -53,9 +53,9 @@ def task_settings(arguments: argparse.Namespace, *keywords: str) -> dict[str, An
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.results.announcing import announce
-    from protomotions_eval.results.webhook import posting_errors
-    from protomotions_eval.tasks.scoring import score_task
+    from protomotions_eval.reporting.publishing import announce
+    from protomotions_eval.reporting.webhook import posting_errors
+    from protomotions_eval.workflows.task import score_task
 
     settings = task_settings(arguments) | {"out": arguments.out, "config": arguments.config}
     with posting_errors("task", arguments.out):

@@ -5,7 +5,7 @@ import signal
 from functools import partial
 
 from protomotions_eval.cli.settings import add_training_flags, overrides
-from protomotions_eval.runtime.interrupts import stops_deferred
+from protomotions_eval.utils.interrupts import stops_deferred
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
         from agents.config import TrainConfig
         from agents.launch import reported_by_rank_zero
         from agents.trainer import BEST, train
-        from protomotions_eval.results.terminal import console
-        from protomotions_eval.results.webhook import notify_result, posting_errors
+        from protomotions_eval.reporting.terminal import console
+        from protomotions_eval.reporting.webhook import notify_result, posting_errors
 
         reporter = partial(posting_errors, "training", arguments.out)
         with reported_by_rank_zero(reporter):

@@ -4,12 +4,11 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from motion_lib.errors import InputError
-from motion_lib.wording import counted
+from motion_lib.errors import InputError, counted
 from protomotions_eval.cli.settings import add_setting_flags, overrides
 
 if TYPE_CHECKING:
-    from protomotions_eval.hosts.scoreboard import Scoreboard, Scored
+    from protomotions_eval.workflows.scoreboard import Scoreboard, Scored
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from protomotions_eval.hosts.watch import watch
-    from protomotions_eval.results.terminal import cap_note, console
+    from protomotions_eval.reporting.terminal import cap_note, console
+    from protomotions_eval.workflows.watch import watch
 
     screen, broken = console(), set()
     latest: Scoreboard | None = None

@@ -12,7 +12,7 @@ import torch
 import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
-from protomotions_eval.env.variations import Ranges
+from protomotions_eval.model.conditions import Ranges
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.sim.simulator import DELAY, PHYSICS
 
@@ -46,7 +46,7 @@ _START, _PUSH, _SENSOR, _FACTOR, _NUDGE = 1, 2, 3, 4, 5
 
 
 @wp.struct
-class Varier:
+class Randomizer:
     varied: wp.array[int]  # [envs], the row of the tables below that each env draws from.
     episode_keys: wp.array[int]  # [envs]
     factor_ids: wp.array[int]  # [factors]
@@ -55,14 +55,14 @@ class Varier:
     timestep: float  # Of the physics.
 
 
-def make_varier(
+def make_randomizer(
     ranges: Sequence[Ranges], control_fps: float, timestep: float, varied: torch.Tensor, episode_keys: torch.Tensor
 ) -> Any:
     def bounds(row: Ranges, factor: str) -> tuple[float, float]:
         return (-row.com_shift, row.com_shift) if factor.startswith("com_") else getattr(row, factor)
 
     return pack(
-        Varier,
+        Randomizer,
         varied=varied,
         episode_keys=episode_keys,
         factor_ids=ints([FACTOR_IDS[factor] for factor in FACTORS], varied.device),
@@ -72,10 +72,10 @@ def make_varier(
     )
 
 
-def drawn(varier: Any, row: int, episode_keys: torch.Tensor) -> dict[str, np.ndarray]:
+def drawn(randomizer: Any, row: int, episode_keys: torch.Tensor) -> dict[str, np.ndarray]:
     """What the episodes of these keys draw from one row of ranges: [episodes] for each factor."""
     values = torch.empty(len(episode_keys), len(FACTORS), device=episode_keys.device)
-    bind(_draw_all, values.shape, values.device, varier, row, episode_keys, values)()
+    bind(_draw_all, values.shape, values.device, randomizer, row, episode_keys, values)()
     return dict(zip(FACTORS, values.cpu().numpy().T, strict=True))
 
 
@@ -85,33 +85,33 @@ def _stream(key: int, use: int, counter: int) -> wp.uint32:
 
 
 @wp.func
-def _draw(varier: Varier, row: int, key: int, factor: int) -> float:
-    rng = _stream(key, _FACTOR, varier.factor_ids[factor])
-    bounds = varier.bounds[row, factor]
+def _draw(randomizer: Randomizer, row: int, key: int, factor: int) -> float:
+    rng = _stream(key, _FACTOR, randomizer.factor_ids[factor])
+    bounds = randomizer.bounds[row, factor]
     value = wp.randf(rng, bounds[0], bounds[1])
-    return wp.where(factor == DELAY, wp.round(value / varier.timestep) * varier.timestep, value)
+    return wp.where(factor == DELAY, wp.round(value / randomizer.timestep) * randomizer.timestep, value)
 
 
 @wp.func
-def _condition(varier: Varier, env: int, factor: int) -> float:
-    return _draw(varier, varier.varied[env], varier.episode_keys[env], factor)
+def _condition(randomizer: Randomizer, env: int, factor: int) -> float:
+    return _draw(randomizer, randomizer.varied[env], randomizer.episode_keys[env], factor)
 
 
 @wp.func
-def sensor_error(varier: Varier, env: int, age: int, sensor: int, size: float) -> float:
-    rng = wp.rand_init(int(_stream(varier.episode_keys[env], _SENSOR, age)), sensor)
-    return size * _condition(varier, env, _NOISE_SCALE) * wp.randf(rng, -1.0, 1.0)
+def sensor_error(randomizer: Randomizer, env: int, age: int, sensor: int, size: float) -> float:
+    rng = wp.rand_init(int(_stream(randomizer.episode_keys[env], _SENSOR, age)), sensor)
+    return size * _condition(randomizer, env, _NOISE_SCALE) * wp.randf(rng, -1.0, 1.0)
 
 
 @wp.kernel
-def _draw_all(varier: Varier, row: int, episode_keys: wp.array[int], values: wp.array2d[float]) -> None:
+def _draw_all(randomizer: Randomizer, row: int, episode_keys: wp.array[int], values: wp.array2d[float]) -> None:
     episode, factor = wp.tid()
-    values[episode, factor] = _draw(varier, row, episode_keys[episode], factor)
+    values[episode, factor] = _draw(randomizer, row, episode_keys[episode], factor)
 
 
 @wp.kernel
 def vary_start(
-    varier: Varier,
+    randomizer: Randomizer,
     selected: wp.array[bool],
     nudges: wp.array[float],
     qpos: wp.array2d[float],
@@ -122,26 +122,26 @@ def vary_start(
     if not selected[env]:
         return
     if nudges[env] > 0.0:
-        nudge_rng = _stream(varier.episode_keys[env], _NUDGE, 0)
+        nudge_rng = _stream(randomizer.episode_keys[env], _NUDGE, 0)
         for i in range(ROOT_QPOS, qpos.shape[1]):
             qpos[env, i] = qpos[env, i] + nudges[env] * wp.randf(nudge_rng, -1.0, 1.0)
         nudges[env] = 0.0
-    if varier.varied[env] == NOMINAL_RANGES:
+    if randomizer.varied[env] == NOMINAL_RANGES:
         return
-    rng = _stream(varier.episode_keys[env], _START, 0)
-    angle, velocity = _condition(varier, env, _START_JOINT_POS), _condition(varier, env, _START_VELOCITY)
+    rng = _stream(randomizer.episode_keys[env], _START, 0)
+    angle, velocity = _condition(randomizer, env, _START_JOINT_POS), _condition(randomizer, env, _START_VELOCITY)
     for i in range(ROOT_QPOS, qpos.shape[1]):
         qpos[env, i] = qpos[env, i] + angle * wp.randf(rng, -1.0, 1.0)
     for i in range(ROOT_QVEL):
         qvel[env, i] = qvel[env, i] + velocity * wp.randf(rng, -1.0, 1.0)
     for factor in range(physics.shape[1]):
-        physics[env, factor] = _condition(varier, env, factor)
+        physics[env, factor] = _condition(randomizer, env, factor)
 
 
 @wp.kernel
-def push(varier: Varier, age: wp.array[int], qvel: wp.array2d[float]) -> None:
+def push(randomizer: Randomizer, age: wp.array[int], qvel: wp.array2d[float]) -> None:
     env = wp.tid()
-    rng = _stream(varier.episode_keys[env], _PUSH, age[env])
-    if varier.varied[env] != NOMINAL_RANGES and wp.randf(rng) < varier.push_chances[varier.varied[env]]:
+    rng = _stream(randomizer.episode_keys[env], _PUSH, age[env])
+    if randomizer.varied[env] != NOMINAL_RANGES and wp.randf(rng) < randomizer.push_chances[randomizer.varied[env]]:
         for axis in range(2):
-            qvel[env, axis] = qvel[env, axis] + _condition(varier, env, _PUSH_VELOCITY) * wp.randf(rng, -1.0, 1.0)
+            qvel[env, axis] = qvel[env, axis] + _condition(randomizer, env, _PUSH_VELOCITY) * wp.randf(rng, -1.0, 1.0)

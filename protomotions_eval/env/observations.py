@@ -10,10 +10,10 @@ import warp as wp
 
 from motion_lib.errors import InputError
 from protomotions_eval.env import kinematics, reference
-from protomotions_eval.env.conditions import Varier, sensor_error
-from protomotions_eval.env.state import StateArrays, TrackingState
+from protomotions_eval.env.conditions import Randomizer, sensor_error
 from protomotions_eval.env.terms import TERMS, Layout
-from protomotions_eval.policies.contract import StateFunction, Term
+from protomotions_eval.model.contract import StateFunction, Term
+from protomotions_eval.model.state import StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
 
@@ -156,7 +156,7 @@ class Observer:
             name: (ints if kind is int else floats)([getattr(feature, name) for feature in features], env.device)
             for name, kind in _Feature.__annotations__.items()
         }
-        inputs = (pack(_FeatureArrays, **tables), env.layout, env.varier, pack(StateArrays, **state._asdict()))
+        inputs = (pack(_FeatureArrays, **tables), env.layout, env.randomizer, pack(StateArrays, **state._asdict()))
         return bind(
             _observe, (env.num_envs, len(features)), env.device, *inputs, self._custom, env.selected, self.values
         )
@@ -191,7 +191,7 @@ def _place(block: Term, first: int, stride: int) -> tuple[int, int, int, int, in
 def _observe(
     features: _FeatureArrays,
     layout: Layout,
-    varier: Varier,
+    randomizer: Randomizer,
     state: StateArrays,
     custom: wp.array2d[float],
     selected: wp.array[bool],
@@ -209,9 +209,9 @@ def _observe(
     for candidate in range(wp.static(len(_FUNCTIONS))):
         if kind == candidate:
             value = wp.static(_FUNCTIONS[candidate])(state, layout, env, features.element[feature])
-    noise = features.noise[feature, varier.varied[env]]
+    noise = features.noise[feature, randomizer.varied[env]]
     if noise > 0.0:
-        value += sensor_error(varier, env, state.age[env], features.sensor[feature], noise)
+        value += sensor_error(randomizer, env, state.age[env], features.sensor[feature], noise)
     if not wp.isnan(value):  # Clamping would hide it.
         value = wp.clamp(value, features.low[feature], features.high[feature]) * features.scale[feature]
 

@@ -7,8 +7,8 @@ import warp as wp
 
 from motion_lib.library import MotionLib
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
-from protomotions_eval.env.geometry import read_vec3, root_quat, rotation_between
-from protomotions_eval.env.state import StateArrays
+from protomotions_eval.env.kinematics import read_vec3, root_quat, rotation_between
+from protomotions_eval.model.state import StateArrays
 from protomotions_eval.runtime.kernels import floats, ints, pack
 
 wp.set_module_options({"enable_backward": False})

@@ -5,8 +5,10 @@ from typing import Any, Literal, NamedTuple
 import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
-from protomotions_eval.env.geometry import (
+from protomotions_eval.env.kinematics import (
+    Tree,
     aligned_error,
+    body_velocity,
     gravity_in,
     in_heading_frame,
     position,
@@ -16,9 +18,8 @@ from protomotions_eval.env.geometry import (
     rotation,
     to_local,
 )
-from protomotions_eval.env.kinematics import Tree, body_velocity
-from protomotions_eval.env.state import StateArrays
-from protomotions_eval.robot.robot import Robot
+from protomotions_eval.model.robot import Robot
+from protomotions_eval.model.state import StateArrays
 
 wp.set_module_options({"enable_backward": False})
 

@@ -13,24 +13,21 @@ from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.env import kinematics, reference
-from protomotions_eval.env.conditions import NOMINAL_RANGES, make_varier, push, vary_start
-from protomotions_eval.env.geometry import height_gap, tilt_gap
+from protomotions_eval.env.conditions import NOMINAL_RANGES, make_randomizer, push, vary_start
+from protomotions_eval.env.kinematics import height_gap, tilt_gap
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.env.observations import Observer
-from protomotions_eval.env.state import StateArrays, TrackingState
 from protomotions_eval.env.terms import TERMS, Layout
-from protomotions_eval.env.variations import Mode, Ranges, Variations
-from protomotions_eval.policies.contract import Contract, JointMap
-from protomotions_eval.robot.robot import Robot, g1
+from protomotions_eval.model.conditions import Mode, Ranges, Variations
+from protomotions_eval.model.contract import Contract, JointMap
+from protomotions_eval.model.robot import Robot, g1
+from protomotions_eval.model.state import FALL_HEIGHT_ERROR, FALL_TILT_ERROR, NON_FINITE, StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.state import Rows, State, Stateful, makes_state, nested
 from protomotions_eval.sim import MAX_ENVS, SimConfig, make_simulator
-from protomotions_eval.sim.simulator import NON_FINITE, Room, Simulator, Variability
+from protomotions_eval.sim.simulator import Room, Simulator, Variability
 
 wp.set_module_options({"enable_backward": False})
-
-FALL_HEIGHT_ERROR = 0.25  # m
-FALL_TILT_ERROR = 0.8
 
 
 class TrackingEnv(Stateful):
@@ -171,11 +168,11 @@ class TrackingEnv(Stateful):
 
         self.cursor = cursor = self._make_cursor()
         rates = self.contract.control_fps, sim.model.opt.timestep
-        self.varier = make_varier(self.ranges, *rates, self.varied, manager.episode_keys)
-        self._push = bind(push, envs, self.device, self.varier, self.state.age, sim.qvel)
+        self.randomizer = make_randomizer(self.ranges, *rates, self.varied, manager.episode_keys)
+        self._push = bind(push, envs, self.device, self.randomizer, self.state.age, sim.qvel)
         varied_at_start = sim.qpos, sim.qvel, sim.physics
         self._vary_start = bind(
-            vary_start, envs, self.device, self.varier, self.selected, self.start_nudges, *varied_at_start
+            vary_start, envs, self.device, self.randomizer, self.selected, self.start_nudges, *varied_at_start
         )
         self._look_up_reference = bind(reference.look_up, envs, self.device, *cursor, 0, self.selected, self.arrays)
         self._pose_bodies = bind(

@@ -1,21 +1,55 @@
-"""The evaluator's settings."""
+"""The evaluator's settings, and the success rules that they name."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from motion_lib import packed
-from protomotions_eval.config import CommaSeparated, Config
-from protomotions_eval.env.variations import NOMINAL, Mode
-from protomotions_eval.evaluator.metrics import METRICS
+from protomotions_eval.env.metrics import METRICS
 from protomotions_eval.evaluator.reweighting import ReweightingConfig
-from protomotions_eval.evaluator.rules import Rule
-from protomotions_eval.policies.contract import StateFunction
+from protomotions_eval.model.conditions import NOMINAL, Mode
+from protomotions_eval.model.contract import StateFunction
+from protomotions_eval.model.state import FALL_HEIGHT_ERROR, FALL_TILT_ERROR
 from protomotions_eval.results.result import CLOSING_COLUMNS, VERDICT_COLUMNS
+from protomotions_eval.utils.config import CommaSeparated, Config
+
+_FALL = {"anchor_height_error": FALL_HEIGHT_ERROR, "anchor_ori": FALL_TILT_ERROR}
+RULES = {
+    "tracking": {"anchor_height_error": 0.25, "aligned_body_pos": 0.5},
+    "protomotions-g1": {"anchor_height_error": 0.25, "relative_body_pos": 0.5},
+    "protomotions": {"gt_error": 0.5},
+    "phc": {"mpjpe_g": 500.0},
+    "sonic": {"root_height_error": 0.25, "end_effector_height_error": 0.25, "root_rot_error": 1.0},
+    "beyondmimic": _FALL | {"end_effector_height_error": 0.25},
+    "fall": _FALL,
+}
 
 MIN_EPISODES = 32
 """By default each clip is repeated until there are this many episodes in all."""
+
+
+class Rule(Config):
+    """An episode fails on the first step on which a metric is above its limit. A string stands for a built-in rule."""
+
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    limits: dict[str, float] = Field(min_length=1)
+    """Metric name to limit, in the metric's unit. Where several are passed at once, the first is the reason."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if value not in RULES:
+            raise ValueError(f"unknown rule {value!r}; choose from {', '.join(RULES)}")
+        return {"name": value, "limits": RULES[value]}
+
+    @model_validator(mode="after")
+    def _keep_known_names_honest(self) -> "Rule":
+        if RULES.get(self.name, self.limits) != self.limits:
+            raise ValueError(f"the built-in rule {self.name!r} has other limits; give yours a name of its own")
+        return self
 
 
 class Trial(Config):

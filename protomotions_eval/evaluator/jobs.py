@@ -12,11 +12,10 @@ import warp as wp
 
 from motion_lib.errors import InputError
 from protomotions_eval.env import conditions
+from protomotions_eval.env.history import jerk_window
+from protomotions_eval.env.metrics import JERK_WINDOW, METRICS, blame_of
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator.blame import blame_of
 from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
-from protomotions_eval.evaluator.metrics import JERK_WINDOW, METRICS
-from protomotions_eval.evaluator.trail import jerk_window
 from protomotions_eval.results.result import NON_FINITE_REASON, Episodes, MetricColumn, Verdicts
 from protomotions_eval.runtime.graph import shared_stream
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
@@ -215,4 +214,4 @@ class JobTable:
         with shared_stream(self._device):
             keys = torch.empty(len(jobs), dtype=torch.int32, device=self._device)
             bind(_episode_keys, len(jobs), self._device, self.arrays, ints(jobs, self._device), keys)()
-            return conditions.drawn(self._env.varier, self._env.ranges_index(trial.mode), keys)
+            return conditions.drawn(self._env.randomizer, self._env.ranges_index(trial.mode), keys)

@@ -1,12 +1,13 @@
-"""The evaluator of motion trackers."""
+"""The evaluator: its phases, its share of the jobs on each rank, and its results."""
 
 import copy
 import random
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,23 +15,116 @@ import torch
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from protomotions_eval.env.motion_manager import MimicMotionManager
-from protomotions_eval.evaluator import ranks
-from protomotions_eval.evaluator.base import Agent, BaseEvaluator
+from protomotions_eval.env.tracking import TrackingEnv
 from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
 from protomotions_eval.evaluator.jobs import JobTable
 from protomotions_eval.evaluator.provenance import provenance, settings
-from protomotions_eval.evaluator.recording import Recording, check_rollouts_path
+from protomotions_eval.evaluator.recorder import Recording, check_rollouts_path
 from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.evaluator.rollout import MimicEpisodeContext, Rollout
 from protomotions_eval.evaluator.scheduler import Progress, Scheduler
+from protomotions_eval.policies.policy import Policy, PolicyContext
 from protomotions_eval.results.result import Effort, Result
 from protomotions_eval.runtime.graph import shared_stream
-from protomotions_eval.runtime.interrupts import ctrl_c_held
 from protomotions_eval.runtime.rowwise import fixed_arithmetic
 from protomotions_eval.runtime.state import makes_state
+from protomotions_eval.utils.interrupts import ctrl_c_held
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
+
+
+class Agent(Protocol):
+    env: TrackingEnv
+    motion_lib: MotionLib
+    policy: Policy
+    policy_context: PolicyContext
+
+
+class FrozenAgent:
+    """An agent that does not learn: all that is needed to score a policy."""
+
+    def __init__(self, policy: Policy, env: TrackingEnv) -> None:
+        self.env = env
+        self.motion_lib = env.motion_lib
+        self.policy = policy.to(env.device)
+        self.policy_context = PolicyContext(policy, env.motion_manager.episode_keys)
+
+
+class BaseEvaluator(ABC):
+    """`fabric` is the trainer's Lightning Fabric, or None outside a training loop."""
+
+    def __init__(self, agent: Agent, fabric: "Fabric | None", config: EvaluatorConfig) -> None:
+        self.agent = agent
+        self.fabric = fabric
+        self.config = config
+
+    @property
+    def env(self) -> TrackingEnv:
+        return self.agent.env
+
+    def evaluate(self) -> Result:
+        """Scores the agent and hands it back as it was, also after an exception or Ctrl-C."""
+        try:
+            self.initialize_eval()
+            self.run_evaluation()
+            return self.process_eval_results()
+        finally:
+            self.cleanup_after_evaluation()
+
+    @abstractmethod
+    def initialize_eval(self) -> None:
+        """Plans the work and saves the state that evaluation will overwrite."""
+
+    @abstractmethod
+    def evaluate_episode(self, env_ids: torch.Tensor, max_steps: int | None) -> None:
+        """Plays the planned episodes in `env_ids`, each for at most `max_steps` (None: its whole clip)."""
+
+    @abstractmethod
+    def run_evaluation(self) -> None:
+        """Chooses the envs and plays everything."""
+
+    @abstractmethod
+    def process_eval_results(self) -> Result:
+        """Gathers what was played."""
+
+    @abstractmethod
+    def cleanup_after_evaluation(self) -> None:
+        """Restores what `initialize_eval` saved."""
+
+
+class Share(NamedTuple):
+    """What one rank played."""
+
+    jobs: np.ndarray
+    rows: dict[str, np.ndarray]
+    effort: Effort
+    repeatable: bool
+
+
+def exchange(fabric: "Fabric | None", share: Share | None) -> list[Share | None]:
+    """Every rank's share, with None for a rank whose evaluation failed. Each rank calls it once an evaluation."""
+    if fabric is None or fabric.world_size == 1:
+        return [share]
+    shares: list[Share | None] = [None] * fabric.world_size
+    torch.distributed.all_gather_object(shares, share)
+    return shares
+
+
+def merged(shares: list[Share | None]) -> Share:
+    """All jobs in order. One that two ranks played, as pinned clips can be, counts once."""
+    if failed := [rank for rank, share in enumerate(shares) if share is None]:
+        raise RuntimeError(f"the evaluation failed on rank {failed[0]}")
+    whole = [share for share in shares if share is not None]
+    jobs, first = np.unique(np.concatenate([share.jobs for share in whole]), return_index=True)
+    rows = {name: np.concatenate([share.rows[name] for share in whole])[first] for name in whole[0].rows}
+    effort = Effort(
+        seconds=max(share.effort.seconds for share in whole),
+        scored_steps=sum(share.effort.scored_steps for share in whole),
+        simulated_steps=sum(share.effort.simulated_steps for share in whole),
+        episodes_redone=sum(share.effort.episodes_redone for share in whole),
+    )
+    return Share(jobs, rows, effort, all(share.repeatable for share in whole))
 
 
 class MimicEvaluator(BaseEvaluator):
@@ -52,7 +146,7 @@ class MimicEvaluator(BaseEvaluator):
         self._built: tuple[list[int], Scheduler] | None = None
         self._undo = ExitStack()
         self._jobs = np.empty(0, int)
-        self._share: ranks.Share | None = None
+        self._share: Share | None = None
         self._awaited = False  # Whether the other ranks have yet to hear of this evaluation.
         self._rank, self._world_size = (0, 1) if fabric is None else (fabric.global_rank, fabric.world_size)
         if path := self._rollouts_path():  # Now, since a failed evaluation does not stop training.
@@ -142,7 +236,7 @@ class MimicEvaluator(BaseEvaluator):
         )
         if recording is not None:
             recording.save()
-        self._share = ranks.Share(self._jobs, self.table.rows(self._jobs), effort, scheduler.repeatable)
+        self._share = Share(self._jobs, self.table.rows(self._jobs), effort, scheduler.repeatable)
 
     def process_eval_results(self) -> Result:
         """Gathers all ranks' episodes and, as the last thing, updates the sampling weights."""
@@ -159,7 +253,7 @@ class MimicEvaluator(BaseEvaluator):
                 self._undo.close()
         finally:
             if awaited:  # This rank gave no result, and the others must not wait for one.
-                ranks.exchange(self.fabric, None)
+                exchange(self.fabric, None)
 
     def _results(self) -> dict[int, Result]:
         if self._share is None or not self._awaited:
@@ -167,7 +261,7 @@ class MimicEvaluator(BaseEvaluator):
         # Before the ranks meet: an error here may be this rank's alone, and the others must hear of it.
         origin = provenance(self.env, self.agent.policy, self._world_size)
         self._awaited = False
-        whole = ranks.merged(ranks.exchange(self.fabric, self._share))
+        whole = merged(exchange(self.fabric, self._share))
         trials, results = self.table.unravel(whole.jobs)[1], {}
         for trial in np.unique(trials).tolist():
             own = trials == trial

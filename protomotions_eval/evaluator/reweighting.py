@@ -8,13 +8,13 @@ from pydantic import Field
 
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
+from motion_lib.options import Selection
 from motion_lib.paths import user_path
-from motion_lib.selection import Selection
 from motion_lib.sources import names_from
-from protomotions_eval.config import Config, OneOrMoreNames
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.results.result import Episodes
 from protomotions_eval.runtime.state import State
+from protomotions_eval.utils.config import Config, OneOrMoreNames
 
 FAILURE_LISTS = "failed_motions"
 """The folder of a run that holds each evaluation's failed clips."""

@@ -7,22 +7,21 @@ from typing import Self
 import torch
 
 from motion_lib.errors import InputError
+from protomotions_eval.env.history import BodyHistory
+from protomotions_eval.env.metric_manager import MetricManager
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator import referee
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.evaluator.jobs import NO_JOB, JobTable
-from protomotions_eval.evaluator.meter import Meter
-from protomotions_eval.evaluator.recording import Tape
-from protomotions_eval.evaluator.trail import Trail
-from protomotions_eval.policies.context import PolicyContext
-from protomotions_eval.policies.policy import Policy
+from protomotions_eval.evaluator.recorder import TrajectoryBuffer
+from protomotions_eval.evaluator.termination import Slots, cue, judge
+from protomotions_eval.policies.policy import Policy, PolicyContext
 from protomotions_eval.runtime.graph import CapturedStep
 from protomotions_eval.runtime.kernels import bind, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
 from protomotions_eval.runtime.state import State, Stateful, nested
 from protomotions_eval.sim.simulator import Room
 
-STEPS_PER_LOOK = {"cuda": 16, "cpu": 1}
+STEPS_PER_READ = {"cuda": 16, "cpu": 1}
 """Control steps between two looks at a rollout, each of which makes the host wait."""
 
 
@@ -41,15 +40,15 @@ class Rollout(Stateful):
     def __init__(
         self, env: TrackingEnv, policy: Policy, context: PolicyContext, table: JobTable, config: EvaluatorConfig
     ) -> None:
-        check_fit(policy, env)
+        check_policy_input(policy, env)
         self._policy, self._table, self._config = policy, table, config
-        self._allocate(env, context, Trail(env))
+        self._allocate(env, context, BodyHistory(env))
 
     def resized(self, num_envs: int, room: Room) -> Self:
         """Another batch on the same jobs, of no more envs. The two share a trail, so only one may be playing."""
         other, env = copy.copy(self), self.env.resized(num_envs, room)
         context = PolicyContext(self._policy, env.motion_manager.episode_keys)
-        other._allocate(env, context, Trail(env, within=self._meter.trail))
+        other._allocate(env, context, BodyHistory(env, within=self._meter.trail))
         return other
 
     def start(self, env_ids: torch.Tensor, jobs: torch.Tensor) -> None:
@@ -61,7 +60,7 @@ class Rollout(Stateful):
 
     def advance(self) -> int:
         """Plays the steps up to the host's next look, and returns their number."""
-        steps = STEPS_PER_LOOK[self.env.device.type]
+        steps = STEPS_PER_READ[self.env.device.type]
         for _ in range(steps):
             self.step()
         return steps
@@ -82,7 +81,7 @@ class Rollout(Stateful):
         parts = nested(env=self.env, context=self._context, trail=self._meter.trail)
         return parts | {"jobs": self.jobs, "frame_limits": self.episode.frame_limits}
 
-    def _allocate(self, env: TrackingEnv, context: PolicyContext, trail: Trail) -> None:
+    def _allocate(self, env: TrackingEnv, context: PolicyContext, trail: BodyHistory) -> None:
         """Makes all that has a row for each env."""
         self.env, self._context = env, context
         manager, policy, table, config = env.motion_manager, self._policy, self._table, self._config
@@ -93,9 +92,9 @@ class Rollout(Stateful):
         self._act = RowwiseCall(
             "the policy", policy, [env.observation, context.values], [self._action, context.values], env.sim.threads
         )
-        self._meter = Meter(env, config, trail)
+        self._meter = MetricManager(env, config, trail)
         slots = pack(
-            referee.Slots,
+            Slots,
             jobs=self.jobs,
             restarting=self._restarting,
             frame_limits=self.episode.frame_limits,
@@ -107,9 +106,9 @@ class Rollout(Stateful):
             **manager.live_state(),
         )
         measured = self._meter.values, env.arrays, self._meter.subject
-        self._judge = bind(referee.judge, env.num_envs, env.device, table.arrays, slots, *measured)
-        self._cue = bind(referee.cue, env.num_envs, env.device, table.arrays, slots, env.ranges_index(env.variations))
-        self.tape = Tape(env, self.jobs, STEPS_PER_LOOK[env.device.type]) if config.save_rollouts else None
+        self._judge = bind(judge, env.num_envs, env.device, table.arrays, slots, *measured)
+        self._cue = bind(cue, env.num_envs, env.device, table.arrays, slots, env.ranges_index(env.variations))
+        self.tape = TrajectoryBuffer(env, self.jobs, STEPS_PER_READ[env.device.type]) if config.save_rollouts else None
         self.step = CapturedStep(self._step, env.device)
 
     def _step(self) -> None:
@@ -139,7 +138,7 @@ class Rollout(Stateful):
         return torch.where(state.age[:, None] == 0, action, weight * action + (1 - weight) * state.action)
 
 
-def check_fit(policy: Policy, env: TrackingEnv) -> None:
+def check_policy_input(policy: Policy, env: TrackingEnv) -> None:
     """Tries the policy on one observation, so that a wrong width is reported term by term."""
     try:
         policy(env.observation[:1].clone(), env.observation.new_zeros(1, policy.context_size))

@@ -10,8 +10,9 @@ import torch
 from motion_lib.errors import InputError
 from protomotions_eval.evaluator.jobs import ENDED, SCORED_STEPS, JobTable
 from protomotions_eval.evaluator.rollout import Rollout
+from protomotions_eval.model.state import CONTACT_OVERFLOW
 from protomotions_eval.runtime.kernels import ints
-from protomotions_eval.sim.simulator import CONTACT_OVERFLOW, Room
+from protomotions_eval.sim.simulator import Room
 
 # On an H100 the time of a step follows the env count down to the first of these, and falls slowly to the second.
 _FILLS_A_GPU, _FEWEST_ON_A_GPU = 2048, 2

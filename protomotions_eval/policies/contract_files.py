@@ -1,22 +1,25 @@
 """Contracts by name, from a YAML file, or from a training run's folder."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from motion_lib.errors import InputError, blamed_on
-from motion_lib.links import link_chain
-from motion_lib.paths import user_path
-from protomotions_eval.policies.contract import Contract
-from protomotions_eval.policies.deploy_yaml import contract_from_deploy
+from motion_lib.errors import InputError, error_context
+from motion_lib.paths import link_chain, user_path
+from protomotions_eval.model.contract import Contract
 from protomotions_eval.policies.foreign_yaml import read_settings
-from protomotions_eval.policies.gains import check_gains
 from protomotions_eval.policies.policy import IN_PYTHON
-from protomotions_eval.policies.run_params import contract_from_params, with_run_settings
+from protomotions_eval.policies.run_params import contract_from_deploy, contract_from_params, with_run_settings
 
 BUILT_IN = {file.stem: file for file in sorted(Path(__file__).with_name("contracts").glob("*.yaml"))}
 # deploy.yaml goes first: it states the joint order, which env.yaml leaves to the simulator.
 _RUN_FILES = ("deploy.yaml", "params/deploy.yaml", "env.yaml", "params/env.yaml")
+
+_FIX = (
+    "keep the run's params/env.yaml beside the policy, or pass --contract with a YAML file that sets stiffness and "
+    "damping (null takes the robot's)"
+)
 
 
 class SourcedContract(NamedTuple):
@@ -68,16 +71,16 @@ def _read(source: str | Path, own: OwnContract | None = None) -> SourcedContract
     if not file.is_file():
         raise InputError(f"{source}: no such contract; give a YAML file or one of {', '.join(BUILT_IN)}")
     name = f"the built-in contract {source}" if str(source) in BUILT_IN else f"the file {file.name}"
-    with blamed_on(file):
+    with error_context(file):
         settings = read_settings(file)
     if "scene" in settings:
         return SourcedContract(contract_from_params(file, _params_of(file)), name)
     if "joint_ids_map" in settings:
-        with blamed_on(file):
+        with error_context(file):
             contract = contract_from_deploy(settings)
         contract = with_run_settings(contract, _params_of(file)).with_changes(control_fps=contract.control_fps)
         return SourcedContract(contract, name, has_exported_gains=True)
-    with blamed_on(file):
+    with error_context(file):
         settings = {str(key): value for key, value in settings.items()}
         if "extends" in settings:
             if (base := str(settings.pop("extends"))) not in BUILT_IN:
@@ -94,3 +97,46 @@ def _params_of(file: Path) -> Path:
     """The folder with the `agent.yaml` that belongs to a run's `env.yaml` or `deploy.yaml`, which may be a link."""
     folders = (folder for name in link_chain(file) for folder in (name.parent, name.parent / "params"))
     return next((folder for folder in folders if (folder / "agent.yaml").is_file()), file.parent)
+
+
+def check_gains(contract: Contract, source: str) -> None:
+    """Refuses gains that no tracker was trained with. `source` says where they were read."""
+    names = contract.joint_names
+    if not isinstance(names, tuple):
+        return
+    stiffness, damping = (_by_joint(gain, names) for gain in (contract.stiffness, contract.damping))
+    # Where the trainer computes the torques itself, exporters list the gains of the simulator's plain motors:
+    # 1 and -0 in mjlab, and 0 and 0 in Isaac Lab.
+    if motors := [name for name in names if stiffness.get(name) in (0, 1) and damping.get(name) == 0]:
+        raise InputError(
+            f"the gains in {source} are placeholders: {len(motors)} joints have a stiffness of "
+            f"{stiffness[motors[0]]:g} and no damping, which exporters write for explicit actuators; {_FIX}"
+        )
+    for setting, values in (("stiffness", stiffness), ("damping", damping)):
+        if pair := _misplaced_pair(values):
+            sides = " and ".join(f"{name} has {values[name]:g}" for name in pair)
+            raise InputError(
+                f"the {setting} in {source} is not in the order of the joints: {sides}. Some releases of mjlab "
+                f"listed the gains in the order of the actuators; {_FIX}"
+            )
+
+
+def _by_joint(gain: object, names: tuple[str, ...]) -> dict[str, float]:
+    """Empty unless the gain is one number, or a list with one for each joint."""
+    values = (gain,) * len(names) if isinstance(gain, float) else gain
+    return dict(zip(names, values, strict=True)) if isinstance(values, tuple) and len(values) == len(names) else {}
+
+
+def _misplaced_pair(values: dict[str, float]) -> tuple[str, str] | None:
+    """A left and a right joint that show the list to be a symmetric robot's in another order, or None.
+
+    The values of such a list pair up, apart from those of the joints in the middle, and yet many mirrored joints
+    differ. Randomised gains do not pair up, and one limb that was weakened on purpose changes too few joints.
+    """
+    mirrored = ((name, name.replace("left", "right").replace("Left", "Right")) for name in values)
+    pairs = [(left, right) for left, right in mirrored if right != left and right in values]
+    unequal = [(left, right) for left, right in pairs if values[left] != values[right]]
+    unpaired_values = sum(count % 2 for count in Counter(values.values()).values())
+    if unpaired_values > len(values) - 2 * len(pairs) or len(unequal) <= len(pairs) / 4:
+        return None
+    return max(unequal, key=lambda pair: abs(values[pair[0]] - values[pair[1]]))

@@ -10,15 +10,15 @@ import torch
 from pydantic import NonNegativeInt
 from torch import nn
 
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, error_context
 from motion_lib.paths import user_path
-from protomotions_eval.config import Config
+from protomotions_eval.model.contract import Contract
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
-from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.foreign_yaml import known_layout
 from protomotions_eval.policies.onnx_module import OnnxModule
-from protomotions_eval.results.files import write_atomically
-from protomotions_eval.results.ownership import refuse_foreign
+from protomotions_eval.utils.config import Config
+from protomotions_eval.utils.files import write_atomically
+from protomotions_eval.utils.ownership import refuse_foreign
 
 METADATA_KEY = "protomotions-eval/policy"
 _INPUTS, _OUTPUTS = ("obs", "context"), ("actions", "next_context")
@@ -39,7 +39,7 @@ def export_policy(checkpoint: str | Path, out: str | Path) -> None:
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"{out}: expected the name of a file that ends in .onnx")
     refuse_foreign(out, lambda path: METADATA_KEY.encode() in path.read_bytes())
-    with blamed_on(checkpoint):
+    with error_context(checkpoint):
         saved = Checkpoint.read(checkpoint)
         policy = saved.policy()
 

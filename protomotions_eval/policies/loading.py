@@ -7,12 +7,11 @@ from pathlib import Path
 
 from torch import nn
 
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, error_context
 from motion_lib.formats.onnx import load_model, metadata, weight_files
-from motion_lib.links import link_chain
-from motion_lib.paths import user_path
+from motion_lib.paths import link_chain, user_path
+from protomotions_eval.model.contract import Contract
 from protomotions_eval.policies import checkpoint, export, pipeline
-from protomotions_eval.policies.contract import Contract
 from protomotions_eval.policies.contract_files import (
     BUILT_IN,
     OwnContract,
@@ -20,8 +19,7 @@ from protomotions_eval.policies.contract_files import (
     choose_contract,
     contract_of_run,
 )
-from protomotions_eval.policies.holosoma import contract_from_holosoma
-from protomotions_eval.policies.onnx_contract import completed_by_run, contract_from_metadata
+from protomotions_eval.policies.onnx_contract import completed_by_run, contract_from_holosoma, contract_from_metadata
 from protomotions_eval.policies.onnx_module import OnnxModule
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.policies.rsl_rl import RslActor, actor_tensors
@@ -29,23 +27,12 @@ from protomotions_eval.policies.run_params import activation_of_run, params_fold
 from protomotions_eval.policies.torchscript import ScriptedModule, is_torchscript
 
 
-def load_policy(path: str | Path, contract: Contract | str | Path | None = None) -> Policy:
-    """Opens a checkpoint of ours or of rsl_rl, an ONNX export, TorchScript, or the URL of a served tracker.
-
-    Args:
-        contract: A `Contract`, or what `load_contract` opens. None: what the file or its run's folder says.
-    """
-    if is_url(path):
-        from protomotions_eval.remote.tracker import RemoteTracker
-
-        served = RemoteTracker(str(path))
-        own = partial(SourcedContract, served.contract, "the server")
-        served.contract, served.contract_source, _ = choose_contract(contract, own)
-        return served
+def load_policy_file(path: str | Path, contract: Contract | str | Path | None = None) -> Policy:
+    """Opens a checkpoint of ours or of rsl_rl, an ONNX export or TorchScript. `contract` is as for `load_policy`."""
     path = user_path(path)
     weights: list[Path] = []
     module: nn.Module
-    with blamed_on(path):
+    with error_context(path):
         _check_is_file(path)
         if path.suffix.lower() == checkpoint.SUFFIX:
             saved = checkpoint.Checkpoint.read(path).policy()
@@ -66,10 +53,6 @@ def load_policy(path: str | Path, contract: Contract | str | Path | None = None)
                 raise InputError(f"its graph or its weights are damaged ({error!s:.200}); export it again") from None
             chosen, weights = choose_contract(contract, own_contract), weight_files(path)
         return Policy(module, chosen.contract, path, weights, chosen.source)
-
-
-def is_url(source: str | Path) -> bool:
-    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
 def _check_is_file(path: Path) -> None:

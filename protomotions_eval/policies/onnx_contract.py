@@ -1,26 +1,34 @@
-"""The contract in the metadata of an export of mjlab or BeyondMimic, completed from the files of its run."""
+"""The contract in the metadata of an export of mjlab, BeyondMimic or holosoma."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from motion_lib.errors import InputError, blamed_on
-from protomotions_eval.policies.contract import Contract, JointMap, Term
-from protomotions_eval.policies.contract_files import SourcedContract
-from protomotions_eval.policies.deploy_yaml import contract_from_deploy
+from motion_lib.errors import InputError, error_context
+from motion_lib.formats.onnx import HOLOSOMA_BODY, holosoma_body
+from protomotions_eval.model.contract import Contract, JointMap, Term
+from protomotions_eval.model.mjcf import per_joint
+from protomotions_eval.model.robot import g1
+from protomotions_eval.policies.contract_files import SourcedContract, load_contract
 from protomotions_eval.policies.foreign_yaml import (
+    OUT_OF_REACH,
     Settings,
     finite_clip,
     has_key,
     known_layout,
     read_settings,
     refuse_if,
+    refuse_others,
 )
-from protomotions_eval.policies.run_params import export_settings, params_folder, with_run_settings
-from protomotions_eval.robot.per_joint import per_joint
-from protomotions_eval.robot.robot import g1
+from protomotions_eval.policies.run_params import (
+    contract_from_deploy,
+    export_settings,
+    params_folder,
+    with_run_settings,
+)
 
 _REQUIRED = ("joint_names", "observation_names", "default_joint_pos", "action_scale")
 _PER_JOINT = {
@@ -33,6 +41,20 @@ _ROUNDING = 6e-4  # The metadata holds three decimals.
 # How far the metadata may be from its own run's settings. Training can move the default pose by 0.01 rad.
 _TOLERANCES = {"default_joint_pos": 0.02, "action_scale": _ROUNDING}
 _OTHER_RUN = "if it belongs to another run, move the export away from it; otherwise pass --contract"
+
+# The functions in holosoma.managers.observation.terms.wbt, as our terms.
+_TERMS = {
+    "actions": "actions",
+    "base_ang_vel": "base_ang_vel",
+    "base_lin_vel": "root_lin_vel",
+    "dof_pos": "joint_pos",
+    "dof_vel": "joint_vel",
+    "motion_command": "command",
+    "motion_ref_ori_b": "motion_anchor_ori_b",
+    "motion_ref_pos_b": "motion_anchor_pos_b",
+    "projected_gravity": "projected_gravity",
+}
+_FIELDS = {"dof_names": "joint_names", "kp": "stiffness", "kd": "damping", "action_scale": "action_scale"}
 
 
 def contract_from_metadata(metadata: dict[str, str]) -> SourcedContract:
@@ -62,10 +84,10 @@ def completed_by_run(exported: Contract, run: Path) -> SourcedContract | None:
     params = params_folder(run)
     deploy_files = (run / "deploy.yaml", run / "params/deploy.yaml")
     if (file := params / "env.yaml").is_file():
-        with blamed_on(file), known_layout("a run's env.yaml"):
+        with error_context(file), known_layout("a run's env.yaml"):
             contract = _with_env(exported, export_settings(read_settings(file), exported))
     elif deploy_file := next((it for it in deploy_files if has_key(it, "joint_ids_map")), None):
-        with blamed_on(file := deploy_file), known_layout("Unitree's deploy.yaml"):
+        with error_context(file := deploy_file), known_layout("Unitree's deploy.yaml"):
             deployed = contract_from_deploy(read_settings(file))
             terms = _agreed_terms(exported, deployed.observations)
             contract = exported.with_changes(observations=terms, control_fps=deployed.control_fps)
@@ -178,3 +200,73 @@ def _per_joint(values: list[float], joints: int) -> float | list[float]:
     if len(values) == 1:
         return values[0]
     return values[:joints] if values == values[:joints] * (len(values) // joints) else values
+
+
+def contract_from_holosoma(metadata: dict[str, str]) -> SourcedContract:
+    """The built-in contract, which is holosoma's default experiment, with all that the metadata says."""
+    source = "the export's metadata, over the built-in contract holosoma"
+    with known_layout("holosoma's metadata"):
+        settings = {field: json.loads(metadata[key]) for key, field in _FIELDS.items() if key in metadata}
+        if "experiment_config" in metadata:
+            source = "the export's experiment_config"
+            settings = _experiment(json.loads(metadata["experiment_config"]), settings["stiffness"]) | settings
+    if (body := holosoma_body(metadata)) != HOLOSOMA_BODY:
+        settings["anchor"] = body
+    return SourcedContract(load_contract("holosoma").with_changes(**settings), source, has_exported_gains=True)
+
+
+def _experiment(experiment: Settings, stiffness: list[float]) -> Settings:
+    _refuse_other_control(experiment)
+    robot, control = experiment["robot"], experiment["robot"]["control"]
+    scale = control["action_scale"]
+    if control.get("action_scales_by_effort_limit_over_p_gain"):
+        efforts = robot["dof_effort_limit_list"]
+        scale = [scale * (effort / gain) if gain else 0 for effort, gain in zip(efforts, stiffness, strict=True)]
+    settings = {"default_joint_pos": robot["init_state"]["default_joint_angles"], "action_scale": scale}
+    if control.get("clip_actions") and control["action_clip_value"] < OUT_OF_REACH:
+        settings["action_clip"] = control["action_clip_value"]  # The policy observes its action unclipped.
+    if "simulator" in experiment:
+        sim = experiment["simulator"]["config"]["sim"]
+        settings["control_fps"] = round(sim["fps"] / sim["control_decimation"], 6)
+    if "observation" in experiment:
+        settings["observations"] = _observations(experiment)
+    return settings
+
+
+def _refuse_other_control(experiment: Settings) -> None:
+    kind = experiment["robot"]["control"].get("control_type", "P")
+    refuse_if(kind != "P", f"the control_type {kind}")
+    for action in (experiment.get("action") or {}).get("terms", {}).values():
+        kind = action["func"].rpartition(":")[2]
+        refuse_if(kind != "JointPositionActionTerm", f"the action {kind}")
+    for term in (experiment.get("randomization") or {}).get("setup_terms", {}).values():
+        params = term.get("params") or {}
+        least_delay = min(params.get("ctrl_delay_step_range") or [0])
+        refuse_if(least_delay and params.get("enabled", True), "a least delay above zero")
+
+
+def _observations(experiment: Settings) -> list[Settings]:
+    """The actor's groups side by side. Within a group, holosoma sorts the terms by their names."""
+    algorithm = (experiment.get("algo") or {}).get("config") or {}
+    ppo_actor = (algorithm.get("module_dict") or {}).get("actor") or {}
+    bound = experiment["observation"].get("clip_observations", OUT_OF_REACH)
+    terms = []
+    for name in algorithm.get("actor_obs_keys") or ppo_actor.get("input_dim") or ["actor_obs"]:
+        group = experiment["observation"]["groups"][name]
+        steps = group.get("history_length", 1)
+        history = {"history": steps, "history_start": "zeros"} if steps > 1 else {}
+        terms += [_term(term, bound) | history for _, term in sorted(group["terms"].items())]
+    return terms
+
+
+def _term(term: Settings, bound: float) -> dict[str, Any]:
+    """holosoma scales a value and then clips it, to the term's `clip` and to `bound`. Our `clip` comes first."""
+    function, scale = term["func"].rpartition(":")[2], term.get("scale", 1)
+    refuse_if(function not in _TERMS, f"the observation {function} (known are {', '.join(_TERMS)})")
+    refuse_others(term, {"func", "scale", "noise", "clip"}, function)
+    clip = np.clip(term.get("clip") or [-bound, bound], -bound, bound)
+    if np.abs(clip).min() >= OUT_OF_REACH:
+        return {"name": _TERMS[function], "scale": scale}
+    factors = np.unique(scale)
+    refuse_if(len(factors) > 1 or not factors[0], f"a clip of {function} after a scale that is zero or uneven")
+    return {"name": _TERMS[function], "scale": scale, "clip": sorted((clip / factors[0]).tolist())}

@@ -7,9 +7,9 @@ import onnx
 import torch
 from torch import nn
 
-from motion_lib.errors import InputError, blamed_on
-from motion_lib.links import link_chain
-from protomotions_eval.policies.contract import Contract
+from motion_lib.errors import InputError, error_context
+from motion_lib.paths import link_chain
+from protomotions_eval.model.contract import Contract
 from protomotions_eval.policies.contract_files import SourcedContract
 from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if
 from protomotions_eval.policies.onnx_module import OnnxModule, input_shapes
@@ -37,7 +37,7 @@ def read_pipeline(model: onnx.ModelProto, path: Path) -> tuple[nn.Module, Source
     if other := next((file for file in found if file.read_bytes() != sidecar.read_bytes()), None):
         raise InputError(f"{other} and {sidecar} both describe it, and they differ; remove the wrong one")
     shapes = input_shapes(model)
-    with blamed_on(sidecar), known_layout("the YAML of ProtoMotions' pipeline"):
+    with error_context(sidecar), known_layout("the YAML of ProtoMotions' pipeline"):
         settings = read_settings(sidecar)
         control, frames = settings["control"], settings["motion"]["future_step_indices"]
         refuse_if(control.get("pd_target_max_accel") is not None, "pd_target_max_accel")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from motion_lib.errors import InputError
-from motion_lib.formats.torch_file import load_torch
+from motion_lib.formats.pickles import load_torch
 
 _ACTIVATIONS = {
     "crelu": nn.CELU,

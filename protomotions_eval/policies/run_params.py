@@ -4,9 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from motion_lib.errors import InputError, blamed_on
-from protomotions_eval.policies.contract import Contract, Term
+import numpy as np
+
+from motion_lib.errors import InputError, error_context
+from protomotions_eval.model.contract import Contract, Term
+from protomotions_eval.model.robot import g1
 from protomotions_eval.policies.foreign_yaml import (
+    OUT_OF_REACH,
     Settings,
     finite_clip,
     has_key,
@@ -15,7 +19,6 @@ from protomotions_eval.policies.foreign_yaml import (
     refuse_if,
     refuse_others,
 )
-from protomotions_eval.robot.robot import g1
 
 _ENV_LAYOUT = "the env.yaml of mjlab or Isaac Lab"
 
@@ -57,6 +60,8 @@ _RANDOMISATION = {
 _TERM_KEYS = {"func", "params", "clip", "scale", "history_length", "flatten_history_dim", *_RANDOMISATION}
 # With `use_default_offset`, both trainers replace `offset` by the default pose.
 _ACTION_KEYS = {"class_type", "asset_name", "entity_name", "transmission_type", "debug_vis", "preserve_order"}
+
+_ROUNDING = 0.005  # rad. The files hold two or three digits.
 _ACTION_KEYS |= {"joint_names", "actuator_names", "scale", "offset", "use_default_offset"}
 
 
@@ -68,7 +73,7 @@ def params_folder(run: Path) -> Path:
 def contract_from_params(env_file: Path, params: Path) -> Contract:
     """`params` is the folder of the run's `agent.yaml`."""
     agent = _agent(params)
-    with blamed_on(env_file), known_layout(_ENV_LAYOUT):
+    with error_context(env_file), known_layout(_ENV_LAYOUT):
         groups = agent.get("obs_groups") or {}
         names = groups.get("student") or groups.get("actor") or groups.get("policy")
         env = read_settings(env_file)
@@ -85,7 +90,7 @@ def contract_from_live_env(env: Settings, groups: list[str], joints: list[str], 
 def with_run_settings(contract: Contract, params: Path) -> Contract:
     """Adds what metadata or a `deploy.yaml` may lack: the rate, the anchor and the runner's clipping of actions."""
     if has_key(env_file := params / "env.yaml", "scene"):
-        with blamed_on(env_file), known_layout(_ENV_LAYOUT):
+        with error_context(env_file), known_layout(_ENV_LAYOUT):
             contract = _with_rate(contract, env := read_settings(env_file))
             anchor = _motion_command(env).get("anchor_body_name")
             if contract.anchor is None and anchor != g1().description.anchor:
@@ -127,7 +132,7 @@ def trained_clip(env: Settings) -> Path | None:
 
 def activation_of_run(params: Path) -> str | None:
     agent = _agent(params)
-    with blamed_on(params / "agent.yaml"), known_layout("rsl_rl's settings"):
+    with error_context(params / "agent.yaml"), known_layout("rsl_rl's settings"):
         network = agent.get("student") or agent.get("actor") or agent.get("policy") or {}
         if network.get("network_cfg"):
             raise InputError("the actor has a network_cfg of its own; export it to ONNX")
@@ -194,7 +199,7 @@ def _with_rate(contract: Contract, env: Settings) -> Contract:
 
 def _with_runners_clip(contract: Contract, params: Path) -> Contract:
     bound = _agent(params).get("clip_actions")
-    with blamed_on(params / "agent.yaml"):
+    with error_context(params / "agent.yaml"):
         return _with_action_clip(contract, bound)
 
 
@@ -218,7 +223,7 @@ def _agent(params: Path) -> Settings:
 
 
 def _read_if_there(file: Path) -> Settings:
-    with blamed_on(file):
+    with error_context(file):
         return read_settings(file) if file.is_file() else {}
 
 
@@ -285,3 +290,25 @@ def _undelayed(actuator: Settings) -> Settings:
 
 def _is_all(joint_patterns: Any) -> bool:
     return joint_patterns in (None, ".*", [".*"])
+
+
+def contract_from_deploy(deploy: dict[str, Any]) -> Contract:
+    """`joint_ids_map` gives each of the policy's joints its G1 motor. The gains alone are in the motors' order."""
+    with known_layout("Unitree's deploy.yaml"):
+        motors, action = deploy["joint_ids_map"], deploy["actions"]["JointPositionAction"]
+        refuse_if(len(deploy["actions"]) > 1, "a second action term")
+        refuse_others(action, {"joint_names", "actuator_names", "scale", "offset", "clip"}, "the action")
+        refuse_if(np.abs(action.get("clip") or np.inf).min() < OUT_OF_REACH, "clip of the action")
+        offset = np.subtract(action["offset"], deploy["default_joint_pos"])
+        refuse_if(np.abs(offset).max() > _ROUNDING, "an action offset other than default_joint_pos")
+        terms = {name: term for name, term in deploy["observations"].items() if term}
+        settings = {
+            "observations": [observation_term(name, term) for name, term in terms.items()],
+            "joint_names": [g1().joint_names[motor] for motor in motors],
+            "default_joint_pos": deploy["default_joint_pos"],
+            "action_scale": action["scale"],
+            "stiffness": [deploy["stiffness"][motor] for motor in motors],
+            "damping": [deploy["damping"][motor] for motor in motors],
+            "control_fps": round(1 / deploy["step_dt"], 6),
+        }
+    return Contract.load(overrides=settings)

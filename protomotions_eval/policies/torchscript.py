@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from motion_lib.errors import InputError
-from motion_lib.formats.torch_file import MAX_TORCH_BYTES
+from motion_lib.formats.pickles import MAX_TORCH_BYTES
 
 # No files, no printing, no loops and no assignment to the module.
 _ALLOWED = {

@@ -9,8 +9,8 @@ import mujoco
 
 from motion_lib.errors import InputError
 from motion_lib.paths import user_path
-from protomotions_eval.config import read_yaml
-from protomotions_eval.robot.robot import Robot, g1
+from protomotions_eval.model.robot import Robot, g1
+from protomotions_eval.utils.config import read_yaml
 
 SHOWN, HIDDEN = 2, 3
 """Geom groups. MuJoCo's renderers draw groups 0 to 2."""

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from protomotions_eval.results.files import staged
-from protomotions_eval.results.ownership import refuse_foreign
+from protomotions_eval.utils.files import staged
+from protomotions_eval.utils.ownership import refuse_foreign
 
 _SMPTE170M = 6  # FFmpeg's number for the matrix with which it converts RGB. Without the tag, players guess by size.
 _COMMENT = "Written by protomotions-eval"

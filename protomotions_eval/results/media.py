@@ -14,10 +14,9 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from motion_lib.errors import InputError
-from protomotions_eval.config import Config, explain
-from protomotions_eval.results import files
-from protomotions_eval.results.ownership import check_replaceable, is_ours
-from protomotions_eval.results.staging import remove_abandoned
+from protomotions_eval.utils.config import Config, explain
+from protomotions_eval.utils.files import remove_abandoned, result_lock, write_atomically
+from protomotions_eval.utils.ownership import check_replaceable, is_ours
 
 FOLDER, _INDEX = "media", "index.json"
 _OWN_NAME = re.compile(r"[\w-]+-[0-9a-f]{8}\.(mp4|png)")  # As `media_path` makes them.
@@ -58,10 +57,10 @@ def read_media(folder: str | Path) -> list[MediaItem]:
 
 def add_media(folder: str | Path, items: Iterable[MediaItem]) -> None:
     """Appends to the index. An item whose file is listed already takes the earlier one's place."""
-    with files.result_lock(Path(folder)):  # Several replays of one result may end at once.
+    with result_lock(Path(folder)):  # Several replays of one result may end at once.
         by_file = {item.file: item for item in (*read_media(folder), *items)}
         text = json.dumps(_Index(items=list(by_file.values())).model_dump(), indent=2) + "\n"
-        files.write_atomically(Path(folder, FOLDER), {_INDEX: text})
+        write_atomically(Path(folder, FOLDER), {_INDEX: text})
 
 
 def check_media(folder: Path) -> None:

@@ -1,6 +1,7 @@
-"""A result read back from its folder, as this release or an earlier one wrote it. Nothing here needs torch."""
+"""A result on disk, as this release or an earlier one wrote it."""
 
 import csv
+import io
 import json
 import re
 from collections import Counter
@@ -13,9 +14,16 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, error_context
+from motion_lib.lists import list_line
 from motion_lib.paths import user_path
 from protomotions_eval.results.result import CONDITION_PREFIX, FORMAT_VERSION, VERDICT_COLUMNS, Result
+from protomotions_eval.utils.files import remove_unfinished as remove_unfinished
+from protomotions_eval.utils.files import write_atomically
+from protomotions_eval.utils.ownership import refuse_inputs
+
+RESULT_FILES = ("episodes.csv", "failed_clips.txt", "summary.json")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 _ESCAPED = re.compile(r"'+[=+\-@\t\r]")
 _TRUTHS = {"1": True, "0": False, "1.0": True, "0.0": False, "true": True, "false": False}
@@ -24,6 +32,39 @@ _RESTORE = "restore the file, or score again"
 
 _Rate = Annotated[float, Field(ge=0, le=1)]
 _Interval = Annotated[list[_Rate], Field(min_length=2, max_length=2)]
+
+
+def save_result(result: Result, folder: str | Path) -> None:
+    """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`, in place of an earlier result's but no others."""
+    folder, motions = user_path(folder), result.provenance.get("motions") or {}
+    refuse_inputs(folder, RESULT_FILES, {"motions": motions.get("paths"), **motions.get("settings", {})})
+    write_atomically(folder, result_files(result))
+
+
+def result_files(result: Result) -> dict[str, str]:
+    failed = "".join(f"{list_line(clip)}\n" for clip in result.failed_clips)
+    summary = json.dumps(result.summary(), indent=2, allow_nan=False) + "\n"
+    return dict(zip(RESULT_FILES, (as_csv(result.episodes.columns()), failed, summary), strict=True))
+
+
+def as_csv(columns: dict[str, np.ndarray]) -> str:
+    text = io.StringIO()
+    # Python 3.11 leaves a carriage return unquoted when lines end in a line feed alone.
+    has_return = any("\r" in "".join(column.tolist()) for column in columns.values() if column.dtype.kind == "U")
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL)
+    writer.writerow(columns)
+    writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+    return text.getvalue()
+
+
+def _cells(column: np.ndarray) -> list[str] | list[int]:
+    if column.dtype.kind == "f":
+        # Nine digits tell any two float32 apart.
+        return ["" if value != value else f"{value:.9g}" for value in column.tolist()]
+    if column.dtype.kind == "U":
+        # The apostrophe keeps a spreadsheet from running a clip's name as a formula.
+        return [f"'{text}" if text.lstrip("'").startswith(_FORMULA_STARTS) else text for text in column.tolist()]
+    return column.astype(int).tolist()
 
 
 class _Shape(BaseModel):
@@ -137,7 +178,7 @@ def load_result(folder: str | Path, *, metrics: bool = True) -> StoredResult:
     """
     folder = user_path(folder)
     summary, path = load_summary(folder), folder / "episodes.csv"
-    with blamed_on(path):
+    with error_context(path):
         columns = _read_episodes(path, summary, metrics)
         _check_against(summary, columns)
     order = np.lexsort((columns["repeat"], columns["clip"]))
@@ -166,7 +207,7 @@ def load_summary(folder: str | Path) -> dict[str, Any]:
 
 def read_versioned(path: Path, newest: int, shape: type[BaseModel]) -> dict[str, Any]:
     """One of our JSON files, unless it is damaged or of a later format."""
-    with blamed_on(path):
+    with error_context(path):
         try:
             content = json.loads(path.read_text(encoding="utf-8-sig"))
         except (json.JSONDecodeError, RecursionError) as error:

@@ -11,7 +11,7 @@ from functools import cache
 import torch
 import warp as wp
 
-from protomotions_eval.runtime.interrupts import ctrl_c_held
+from protomotions_eval.utils.interrupts import ctrl_c_held
 
 _recording: ContextVar["CapturedStep | None"] = ContextVar("recording", default=None)
 

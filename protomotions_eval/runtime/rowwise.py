@@ -123,3 +123,8 @@ class RowwiseCall:
 @cache
 def _workers(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "rowwise", initializer=torch.set_num_threads, initargs=(1,))
+
+
+def fixed_blocks(rows: int, size: int) -> tuple[torch.Tensor, ...]:
+    """Indices [size] that cover the rows in order. The last block is filled up with the last row."""
+    return torch.arange(-(-rows // size) * size).clamp(max=rows - 1).split(size)

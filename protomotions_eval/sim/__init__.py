@@ -9,9 +9,9 @@ import torch
 from pydantic import Field, PositiveInt, model_validator
 
 from motion_lib.errors import InputError
-from protomotions_eval.config import Config
 from protomotions_eval.runtime.kernels import open_device
 from protomotions_eval.sim.simulator import Room, Simulator, Variability
+from protomotions_eval.utils.config import Config
 
 MAX_ENVS = 262_144
 

@@ -7,17 +7,8 @@ import numpy as np
 import torch
 from mujoco import rollout
 
-from protomotions_eval.sim.simulator import (
-    COM_X,
-    COM_Z,
-    FRICTION,
-    MASS,
-    MOTOR_STRENGTH,
-    NON_FINITE,
-    PAYLOAD,
-    Room,
-    Simulator,
-)
+from protomotions_eval.model.state import NON_FINITE
+from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Room, Simulator
 
 _CONTROLS = int(mujoco.mjtState.mjSTATE_CTRL | mujoco.mjtState.mjSTATE_MOCAP_POS | mujoco.mjtState.mjSTATE_MOCAP_QUAT)
 

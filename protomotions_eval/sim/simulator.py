@@ -11,22 +11,14 @@ import warp as wp
 from pydantic import Field
 
 from motion_lib.skeleton import ROOT_QPOS
-from protomotions_eval.config import Config
+from protomotions_eval.model.state import NON_FINITE
 from protomotions_eval.runtime.compiling import compile_together, own_variants
 from protomotions_eval.runtime.kernels import bind, floats
 from protomotions_eval.runtime.state import State, Stateful
-from protomotions_eval.sim.delay import DelayLine
+from protomotions_eval.utils.config import Config
 
 wp.set_module_options({"enable_backward": False})
 
-# The bits of `Simulator.faults`.
-NON_FINITE = 1
-"""The world met NaN or blew up."""
-CONSTRAINT_OVERFLOW = 2
-"""The world had more constraints than room, and lost some."""
-CONTACT_OVERFLOW = 4
-"""The pool of contacts that all worlds share was full, so any of them may have lost some."""
-OVERFLOW = CONSTRAINT_OVERFLOW | CONTACT_OVERFLOW
 
 PHYSICS = {
     "friction": 1.0,
@@ -214,3 +206,39 @@ def _quarantine(
     _clear_row(qvel, env)
     _clear_row(targets, env)
     _clear_row(warmstart, env)
+
+
+class DelayLine:
+    """Delays `targets` [envs, joints] by each env's `seconds` [envs], up to `max_delay`.
+
+    Attributes:
+        past: [envs, control steps back, joints], the earlier targets, newest first.
+        output: [substeps, envs, joints], what the servos hold on each physics step. `advance` fills it.
+    """
+
+    def __init__(
+        self, targets: torch.Tensor, seconds: torch.Tensor, max_delay: float, timestep: float, substeps: int
+    ) -> None:
+        depth = int(max_delay / timestep) // substeps + 1
+        self.past = targets[:, None].repeat(1, depth, 1)
+        self.output = targets.repeat(substeps, 1, 1)
+        self.advance = bind(_advance, targets.shape, targets.device, targets, seconds, timestep, self.past, self.output)
+
+
+@wp.kernel
+def _advance(
+    targets: wp.array2d[float],
+    seconds: wp.array[float],
+    timestep: float,
+    past: wp.array3d[float],
+    output: wp.array3d[float],
+) -> None:
+    env, joint = wp.tid()
+    delay, substeps = int(wp.round(seconds[env] / timestep)), output.shape[0]
+    for substep in range(substeps):
+        output[substep, env, joint] = targets[env, joint]
+        if substep < delay:
+            output[substep, env, joint] = past[env, (delay - substep - 1) // substeps, joint]
+    for back in range(past.shape[1] - 1, 0, -1):
+        past[env, back, joint] = past[env, back - 1, joint]
+    past[env, 0, joint] = targets[env, joint]

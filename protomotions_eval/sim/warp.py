@@ -11,18 +11,16 @@ import numpy as np
 import warp as wp
 from mujoco_warp._src.types import OverflowType  # 3.11, which mjlab pins, does not export it.
 
+from protomotions_eval.model.state import CONSTRAINT_OVERFLOW, CONTACT_OVERFLOW, NON_FINITE
 from protomotions_eval.runtime.compiling import compile_together, variants_of
 from protomotions_eval.runtime.kernels import bind, ints, pack
 from protomotions_eval.sim.simulator import (
     COM_X,
     COM_Y,
     COM_Z,
-    CONSTRAINT_OVERFLOW,
-    CONTACT_OVERFLOW,
     FRICTION,
     MASS,
     MOTOR_STRENGTH,
-    NON_FINITE,
     PAYLOAD,
     Room,
     Simulator,

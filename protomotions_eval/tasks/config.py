@@ -6,12 +6,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from protomotions_eval.config import CommaSeparated
-from protomotions_eval.evaluator.metrics import METRICS
-from protomotions_eval.policies.loading import is_url
+from protomotions_eval.env.metrics import METRICS
 from protomotions_eval.sim import SimConfig
-from protomotions_eval.tasks.chunk_queue import Lookahead
-from protomotions_eval.tasks.modes import BASE_TEST, TaskMode, TaskTrial
+from protomotions_eval.tasks.env import Lookahead
+from protomotions_eval.tasks.task import BASE_TEST, TaskMode, TaskTrial
+from protomotions_eval.utils.config import CommaSeparated
+from protomotions_eval.utils.files import is_url
 
 MAX_EPISODES = 100_000
 DEFAULT_IMAGE_SIZE = (224, 224)

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from motion_lib.errors import InputError, blamed_on
+from motion_lib.errors import InputError, error_context
 from motion_lib.formats.onnx import load_model, metadata
 from motion_lib.paths import user_path
-from protomotions_eval.policies.contract import Contract, Term
+from protomotions_eval.model.contract import Contract, Term
+from protomotions_eval.model.robot import Robot
 from protomotions_eval.policies.contract_files import load_contract
-from protomotions_eval.policies.loading import load_policy
+from protomotions_eval.policies.loading import load_policy_file
 from protomotions_eval.policies.onnx_module import input_shapes
 from protomotions_eval.policies.policy import Policy
-from protomotions_eval.robot.robot import Robot
 from protomotions_eval.tasks.protocol import LATENT_SIZE
 
 _HISTORY = 10
@@ -50,7 +50,7 @@ class _TokenFirst(nn.Module):
 def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
     """Pose, scales and gains come from the file's metadata, and a contract file without `observations` amends them."""
     path = user_path(path)
-    with blamed_on(path):
+    with error_context(path):
         model, joints = load_model(path), len(robot.joint_names)
         shapes, size = list(input_shapes(model).values()), LATENT_SIZE + _HISTORY * (6 + 3 * joints)
         if shapes != [[size]]:
@@ -63,7 +63,7 @@ def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
                 f"its metadata has no {', '.join(missing)}; "
                 f"pass --contract with a YAML file that gives {', '.join(_SETTINGS[key] for key in missing)}"
             )
-    decoder = load_policy(path, chosen)
+    decoder = load_policy_file(path, chosen)
     decoder.contract_source = "the decoder's metadata" if contract is None else f"the file {Path(contract).name}"
     decoder.module, decoder.context_size = _TokenFirst(decoder.module, joints), LATENT_SIZE
     return decoder

@@ -8,11 +8,9 @@ from scipy.spatial.transform import Rotation
 
 from motion_lib.clip import root_rotation
 from motion_lib.skeleton import ROOT_QPOS
-from protomotions_eval.tasks import gait
-from protomotions_eval.tasks.expert import CHUNK_STEPS, Expert
+from protomotions_eval.tasks.expert import CHUNK_STEPS, Expert, pace_of, walk
 from protomotions_eval.tasks.protocol import FPS, heading_of
-from protomotions_eval.tasks.scene import Look, Prop, Scene, Stage
-from protomotions_eval.tasks.task import Goal, Task, World
+from protomotions_eval.tasks.task import Goal, Look, Prop, Scene, Stage, Task, World
 
 _RADIUS = 0.45  # m
 _AHEAD, _ASIDE = (3.0, 3.6), 2.0  # m
@@ -62,10 +60,10 @@ class NavigateExpert(Expert):
 
         way_left = np.linalg.norm(world.prop("zone").numpy()[:, :2] - qpos[:, :2], axis=1)
         wanted = np.minimum(_BRAKING * way_left, _MAX_SPEED) * np.maximum(np.cos(error), 0) ** 2
-        speed, pace = qvel[:, 0] * np.cos(heading) + qvel[:, 1] * np.sin(heading), gait.pace_of(last)
+        speed, pace = qvel[:, 0] * np.cos(heading) + qvel[:, 1] * np.sin(heading), pace_of(last)
         paces = (pace[:, None] + _PACE_GAIN * (wanted - speed)[:, None] * ahead / CHUNK_STEPS).clip(*_PACES)
 
-        frames = gait.walk(self.task.embodiment, world.state.age.numpy()[:, None] + ahead, paces)
+        frames = walk(self.task.embodiment, world.state.age.numpy()[:, None] + ahead, paces)
         directions = np.stack([np.cos(headings), np.sin(headings)], axis=-1)
         frames[..., :2] = last[:, None, :2] + (frames[..., :1] * directions).cumsum(axis=1)
         turns = Rotation.from_rotvec(headings.reshape(-1, 1) * [0, 0, 1]) * root_rotation(np.concatenate(frames))

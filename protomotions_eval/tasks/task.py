@@ -1,23 +1,169 @@
-"""A task is a scene, a robot and a goal, each of which can be swapped. The policy is no part of it."""
+"""What a camera task consists of: its modes, scene, goal and embodiment."""
 
+import hashlib
+import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from importlib import metadata
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from motion_lib.errors import InputError
-from protomotions_eval.env.state import TrackingState
-from protomotions_eval.policies.chunks import ChunkPolicy
-from protomotions_eval.robot.per_joint import PerJoint, per_joint
-from protomotions_eval.robot.robot import Robot, g1
+from protomotions_eval.evaluator.config import Trial
+from protomotions_eval.model.conditions import Mode
+from protomotions_eval.model.mjcf import PerJoint, per_joint
+from protomotions_eval.model.robot import Robot, g1
+from protomotions_eval.model.state import TrackingState
 from protomotions_eval.tasks.protocol import FPS
-from protomotions_eval.tasks.scene import Scene, Vector, prop_index
+from protomotions_eval.utils.config import CommaSeparated
+
+Lighting = Literal["nominal", "dim", "bright", "tinted", "side"]
+
+TASK_MODES: dict[str, dict[str, Any]] = {
+    "base_test": {},
+    "execution": {"spread": 1.25},
+    "vision": {"lighting": ("dim", "bright", "tinted", "side")},
+    "semantic": {"restyle": True, "distractors": True},
+}
+
+Vector = tuple[float, float, float]
+
+PARKED = (0.0, 0.0, -3.0)
+"""Where a prop stays that an episode does not use: under the floor."""
 
 MAX_SECONDS = 120.0
+
+
+_G1_STANCE = {
+    ".*_hip_pitch_joint": -0.3,
+    ".*_knee_joint": 0.64,
+    ".*_ankle_pitch_joint": -0.34,
+    ".*_shoulder_pitch_joint": 0.2,
+    "left_shoulder_roll_joint": 0.25,
+    "right_shoulder_roll_joint": -0.25,
+    ".*_elbow_joint": 0.9,
+}
+
+ENTRY_POINTS = "protomotions_eval.tasks"
+_BUILT_IN = {"touch": "protomotions_eval.tasks.touch:TOUCH", "navigate": "protomotions_eval.tasks.navigate:NAVIGATE"}
+
+
+class TaskMode(Mode):
+    """How a task's scene differs from that of its demonstrations. No built-in one changes the robot's dynamics."""
+
+    built_in: ClassVar[dict[str, dict[str, Any]]] = TASK_MODES
+
+    spread: float = Field(1.0, ge=0, le=10)
+    """A factor on the width of every placement range, about its middle."""
+    lighting: Annotated[tuple[Lighting, ...], CommaSeparated] = Field(("nominal",), min_length=1)
+    """Episodes take these in turn."""
+    restyle: bool = False
+    """Whether props and the floor take their other shapes and materials."""
+    distractors: bool = False
+    """Whether the scene puts out its look-alikes."""
+
+
+BASE_TEST = TaskMode(name="base_test")
+
+
+class TaskTrial(Trial):
+    """One pass over a task's episodes."""
+
+    mode: TaskMode = BASE_TEST
+
+
+class Look(NamedTuple):
+    shape: Literal["sphere", "box", "capsule", "cylinder", "ellipsoid"]
+    size: tuple[float, ...]
+    """MuJoCo's radii and half lengths, in metres."""
+    colour: Vector
+
+
+class Prop(NamedTuple):
+    """A thing that stays where it is put."""
+
+    looks: dict[str, Look]
+    """By name. The first is the usual one, and a restyled episode draws one of the others."""
+    solid: bool = False
+    """Whether the robot collides with it, always in its first look."""
+
+
+class Floor(NamedTuple):
+    colour: Vector
+    tile: float
+    """Metres."""
+
+
+_FLOORS = {
+    "grey": Floor((0.62, 0.62, 0.64), 0.5),
+    "wood": Floor((0.66, 0.5, 0.34), 0.2),
+    "slate": Floor((0.4, 0.47, 0.58), 1.0),
+}
+
+
+@dataclass(frozen=True)
+class Scene:
+    props: dict[str, Prop]
+    arrange: Callable[["Stage"], None]
+    """Puts out the props of one episode."""
+    floors: dict[str, Floor] = field(default_factory=_FLOORS.copy)
+    """By name, like a prop's looks."""
+
+
+def prop_index(names: Sequence[str], name: str) -> int:
+    if name not in names:
+        raise InputError(f"the scene has no prop {name!r}; choose from {', '.join(names)}")
+    return names.index(name)
+
+
+class Stage:
+    """One episode's scene while it is being set out.
+
+    A draw follows from the episode's seed and the draw's name alone, so it is the same quantile in every mode.
+
+    Attributes:
+        draws: What is logged as the episode's conditions.
+        places, headings, looks: Of each prop, in the scene's order.
+        floor: An index of the scene's floors.
+    """
+
+    def __init__(self, scene: Scene, mode: TaskMode, seed: int) -> None:
+        self.mode = mode
+        self._scene, self._seed = scene, seed
+        self.draws: dict[str, float | str] = {}
+        self.places: list[Sequence[float]] = [PARKED] * len(scene.props)
+        self.headings, self.looks = [0.0] * len(scene.props), [0] * len(scene.props)
+        self.floor = self._style("floor", list(scene.floors))
+        scene.arrange(self)
+
+    def quantile(self, name: str) -> float:
+        """From 0 to 1, and not logged."""
+        return int.from_bytes(hashlib.sha256(f"{self._seed}|{name}".encode()).digest()[:6]) / 2**48
+
+    def uniform(self, name: str, low: float, high: float) -> float:
+        """A logged draw from a placement range, which the mode may widen."""
+        self.draws[name] = value = (low + high) / 2 + (self.quantile(name) - 0.5) * (high - low) * self.mode.spread
+        return value
+
+    def put(self, prop: str, position: Sequence[float], heading: float = 0.0) -> None:
+        """Puts a prop's centre at x, y and z, turned about z."""
+        index = prop_index(list(self._scene.props), prop)
+        if len(position) != 3:
+            raise InputError(f"the scene puts {prop} at {len(position)} coordinates; give x, y and z")
+        self.places[index], self.headings[index] = position, heading
+        self.looks[index] = self._style(prop, list(self._scene.props[prop].looks))
+
+    def _style(self, thing: str, looks: list[str]) -> int:
+        if not self.mode.restyle or len(looks) == 1:
+            return 0
+        index = 1 + int(self.quantile(f"{thing}_look") * (len(looks) - 1))
+        self.draws[f"{thing}_look"] = looks[index]
+        return index
 
 
 class World(NamedTuple):
@@ -59,17 +205,6 @@ class HeadCamera(NamedTuple):
     """The vertical field of view, in degrees."""
 
 
-_G1_STANCE = {
-    ".*_hip_pitch_joint": -0.3,
-    ".*_knee_joint": 0.64,
-    ".*_ankle_pitch_joint": -0.34,
-    ".*_shoulder_pitch_joint": 0.2,
-    "left_shoulder_roll_joint": 0.25,
-    "right_shoulder_roll_joint": -0.25,
-    ".*_elbow_joint": 0.9,
-}
-
-
 @dataclass(frozen=True)
 class Embodiment:
     """The robot, its camera and its first pose. The defaults are the G1's."""
@@ -99,7 +234,7 @@ class Task:
     seconds: float
     """An episode times out after this long."""
     embodiment: Embodiment = field(default_factory=Embodiment)
-    expert: Callable[["Task"], ChunkPolicy] | None = None
+    expert: Callable[["Task"], Any] | None = None
     """Makes a scripted policy that solves the task."""
 
     def __post_init__(self) -> None:
@@ -111,3 +246,14 @@ class Task:
     @property
     def steps(self) -> int:
         return round(self.seconds * FPS)
+
+
+def load_task(name: str) -> Task:
+    """One of ours, or one that an installed package lists under the entry point group `protomotions_eval.tasks`."""
+    known = {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINTS)} | _BUILT_IN
+    if name not in known:
+        raise InputError(f"unknown task {name!r}; choose from {', '.join(sorted(known))}")
+    task = pkgutil.resolve_name(known[name])
+    if not isinstance(task, Task):
+        raise InputError(f"the entry point of task {name!r} must name a Task, and {known[name]} is none")
+    return task

@@ -11,8 +11,7 @@ from scipy.interpolate import RegularGridInterpolator
 from motion_lib.clip import root_rotation
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.tasks.expert import CHUNK_STEPS, Expert, ease
-from protomotions_eval.tasks.scene import Look, Prop, Scene, Stage
-from protomotions_eval.tasks.task import Goal, Task, World
+from protomotions_eval.tasks.task import Goal, Look, Prop, Scene, Stage, Task, World
 
 _RADIUS, _TOUCHING = 0.05, 0.08  # m. The second is from the marker's centre to the hand's.
 _AHEAD, _ASIDE, _HEIGHT = (0.36, 0.46), 0.24, (0.8, 1.08)  # m

@@ -12,10 +12,9 @@ from isaaclab.actuators import ImplicitActuator
 from isaaclab.sim import SimulationContext
 
 from motion_lib.errors import InputError
-from protomotions_eval.runtime.interrupts import ctrl_c_held
-from protomotions_eval.sim.isaaclab.robots import Properties, Robots
-from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator
+from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator, Properties, Robots
 from protomotions_eval.sim.simulator import Room, Variability
+from protomotions_eval.utils.interrupts import ctrl_c_held
 
 _MOVING_KINDS = (
     "articulations",

@@ -11,7 +11,7 @@ from isaaclab.utils.version import has_kit
 from isaaclab_physx.physics import PhysxCfg
 
 from motion_lib.errors import InputError
-from protomotions_eval.runtime.exit_status import exit_status
+from protomotions_eval.utils.exits import exit_status
 
 _RUNNING = ExitStack()  # Left open: Kit starts only once in a process.
 

@@ -1,15 +1,118 @@
-"""The `Simulator` on any Isaac Lab scene."""
+"""What the standalone and the attached simulator share: reading and writing the robots of an Isaac Lab scene."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.runtime.graph import outside_graph
 from protomotions_eval.runtime.kernels import floats
-from protomotions_eval.sim.isaaclab.robots import Properties, Robots
+from protomotions_eval.sim.isaaclab.backends import backend_of
 from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Room, Simulator
+
+_ROOT_QVEL = 6
+_XYZW, _WXYZ = [4, 5, 6, 3], [6, 3, 4, 5]  # Where a pose in the other layout has its quaternion's parts.
+_CLEAR_OF_EVERYTHING = 100.0  # m
+
+
+class Properties(NamedTuple):
+    """What may differ between envs. Each is [envs, ...], with joints and bodies in the scene's order."""
+
+    stiffness: torch.Tensor
+    damping: torch.Tensor
+    masses: torch.Tensor
+    inertias: torch.Tensor
+    coms: torch.Tensor
+    friction: torch.Tensor
+
+
+class Robots:
+    """One articulation in every env. States and targets are in MuJoCo's layout, about each env's origin.
+
+    Args:
+        joint_names: The scene's names of our joints, in our order.
+
+    Attributes:
+        our_joints: [joints], our index of each of the scene's joints.
+    """
+
+    def __init__(self, scene: Any, robot: Any, joint_names: Sequence[str]) -> None:
+        self.scene, self.sim, self.robot = scene, scene.sim, robot
+        self.backend = backend_of(self.sim, robot)
+        self.num_envs: int = robot.num_instances
+        self._their_joints = torch.tensor([robot.joint_names.index(name) for name in joint_names], device=robot.device)
+        self.our_joints = self._their_joints.argsort()
+
+    def properties(self) -> Properties:
+        """They may be live views."""
+        data = self.robot.data
+        shared = (data.joint_stiffness, data.joint_damping, data.body_mass, data.body_inertia)
+        stiffness, damping, masses, inertias = (it.torch for it in shared)
+        return Properties(stiffness, damping, masses, inertias, self.backend.centres_of_mass(), self.backend.friction())
+
+    def copy_of_properties(self) -> Properties:
+        return Properties(*(it.clone(memory_format=torch.contiguous_format) for it in self.properties()))
+
+    def set_properties(self, wanted: Properties) -> None:
+        """Writes only what differs, since each write makes the engine work out its constants again."""
+        writers = {
+            "stiffness": self.robot.write_joint_stiffness_to_sim_index,
+            "damping": self.robot.write_joint_damping_to_sim_index,
+            "masses": self.robot.set_masses_index,
+            "inertias": self.robot.set_inertias_index,
+            "coms": self.robot.set_coms_index,
+            "friction": self.backend.set_friction,
+        }
+        for name, new, old in zip(Properties._fields, wanted, self.properties(), strict=True):
+            if not torch.equal(new, old):
+                writers[name](**{name: new.contiguous()})
+
+    def write_state(self, qpos: torch.Tensor, qvel: torch.Tensor) -> None:
+        """The centres of mass must be set first: the engine keeps the velocity of the root's, not of its origin."""
+        rotation = torch.nn.functional.normalize(qpos[:, _XYZW])
+        pose = torch.cat([qpos[:, :3] + self.scene.env_origins, rotation], dim=1)
+        velocity = torch.cat([qvel[:, :3], _rotate(rotation, qvel[:, 3:_ROOT_QVEL])], dim=1)
+        self.robot.write_root_link_pose_to_sim_index(root_pose=pose)
+        self.robot.write_root_link_velocity_to_sim_index(root_velocity=velocity)
+        # Last, because it also marks the root's cached velocity as stale.
+        self.robot.write_joint_state_to_sim_index(
+            position=qpos[:, ROOT_QPOS + self.our_joints], velocity=qvel[:, _ROOT_QVEL + self.our_joints]
+        )
+
+    def read_state(self) -> tuple[torch.Tensor, torch.Tensor]:
+        data, joints = self.robot.data, self._their_joints
+        pose, velocity = data.root_link_pose_w.torch, data.root_link_vel_w.torch
+        inverse = torch.cat([-pose[:, 3:6], pose[:, 6:]], dim=1)
+        qpos = [pose[:, :3] - self.scene.env_origins, pose[:, _WXYZ], data.joint_pos.torch[:, joints]]
+        qvel = [velocity[:, :3], _rotate(inverse, velocity[:, 3:]), data.joint_vel.torch[:, joints]]
+        return torch.cat(qpos, dim=1), torch.cat(qvel, dim=1)
+
+    def step(self, servo_targets: torch.Tensor) -> None:
+        """A physics step for each of `servo_targets` [substeps, envs, joints]."""
+        actuators, nothing = self.robot.actuators, torch.zeros_like(servo_targets[0])
+        actuators.target_command.set_velocity_index(value=nothing)
+        actuators.target_command.set_effort_index(value=nothing)
+        for targets in servo_targets:
+            actuators.target_command.set_position_index(value=targets[:, self.our_joints])
+            # `write_data_to_sim` would also apply, and use up, the external forces of the scene's owner.
+            actuators.compute(self.sim.get_physics_dt())
+            actuators.submit_commands()
+            self.sim.step(render=False)
+
+    def drop_contacts(self) -> None:
+        """Isaac Lab has no call for this, so the robots take one step in the air, and stay there."""
+        pose = self.robot.data.root_link_pose_w.torch.clone()
+        pose[:, 2] += _CLEAR_OF_EVERYTHING
+        self.robot.write_root_link_pose_to_sim_index(root_pose=pose)
+        self.sim.step(render=False)
+
+
+def _rotate(xyzw: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    axis, scalar = xyzw[:, :3], xyzw[:, 3:]
+    return vector + 2 * axis.cross(axis.cross(vector, dim=1) + scalar * vector, dim=1)
 
 
 class IsaacLabSimulator(Simulator):

@@ -24,8 +24,7 @@ from isaaclab_physx.physics import PhysxCfg
 
 from motion_lib.errors import InputError
 from protomotions_eval.sim.isaaclab import usd
-from protomotions_eval.sim.isaaclab.robots import Properties, Robots
-from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator
+from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator, Properties, Robots
 from protomotions_eval.sim.simulator import Room
 from protomotions_eval.sim.warp import SPARE_WORLDS
 

@@ -1,0 +1,1 @@
+"""Adapters to trainers, LeRobot and policy servers."""

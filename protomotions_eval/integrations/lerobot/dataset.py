@@ -1,0 +1,125 @@
+"""Writing a LeRobotDataset, with LeRobot's own writer."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from motion_lib.errors import InputError
+from motion_lib.paths import user_path
+from protomotions_eval.integrations.lerobot import ACTION, importing_lerobot
+from protomotions_eval.results.result import Result
+from protomotions_eval.results.stored import save_result
+from protomotions_eval.utils.files import prepare_folder, staging_folder
+
+G1 = "unitree_g1"
+"""The robot's type, as LeRobot calls it."""
+
+_SUCCESS = "next.success"
+_MIN_VIDEO_SIDE = 32  # Below it, LeRobot's AV1 encoder kills the process.
+
+Feature = dict[str, Any]
+
+
+class DatasetEpisode(NamedTuple):
+    """One episode."""
+
+    task: str
+    success: bool
+    actions: np.ndarray
+    columns: Mapping[str, Iterable[np.ndarray]]
+    """Each other feature's value at each step."""
+
+
+class Recorded(NamedTuple):
+    result: Result
+    """Of all that was played, kept or not."""
+    episodes: int
+    frames: int
+
+
+def numbers(names: Sequence[str]) -> Feature:
+    return {"dtype": "float32", "shape": (len(names),), "names": list(names)}
+
+
+def pictures(size: tuple[int, int], video: bool) -> Feature:
+    if video and min(size) < _MIN_VIDEO_SIDE:
+        raise InputError(f"video needs {_MIN_VIDEO_SIDE} pixels a side; raise --image-size, or drop --video")
+    return {"dtype": "video" if video else "image", "shape": (*size, 3), "names": ["height", "width", "channels"]}
+
+
+class DatasetDraft:
+    """A dataset in the making. LeRobot takes one episode at a time, so a batch's rows wait on disk."""
+
+    def __init__(self, scratch: Path, out: Path) -> None:
+        self._scratch, self._out = scratch, out
+
+    def hold(self, job: int, rows: np.ndarray, is_start: bool = True) -> None:
+        """Adds float32 rows to an episode. An episode that starts again loses its earlier ones."""
+        with (self._scratch / str(job)).open("wb" if is_start else "ab") as file:
+            file.write(rows.tobytes())
+
+    def release(self, job: int, widths: Sequence[int]) -> list[np.ndarray]:
+        """An episode's rows, up to the first that is not finite, as arrays [steps, width]."""
+        file = self._scratch / str(job)
+        rows = np.fromfile(file, np.float32).reshape(-1, sum(widths))
+        file.unlink()
+        return np.hsplit(rows[np.logical_and.accumulate(np.isfinite(rows).all(axis=1))], np.cumsum(widths)[:-1])
+
+    def publish(
+        self, takes: Iterable[DatasetEpisode], features: dict[str, Feature], fps: int, robot_type: str, result: Result
+    ) -> Recorded:
+        """Writes the dataset, and only then gives it its name."""
+        from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+        features, root = features | {_SUCCESS: {"dtype": "bool", "shape": (1,), "names": None}}, self._scratch / "new"
+        dataset = LeRobotDataset.create("local/recording", fps, features, root, robot_type, video_backend="pyav")
+        try:
+            with _no_progress_bars():
+                for take in takes:
+                    _add(dataset, take)
+        finally:
+            dataset.finalize()
+        if not dataset.meta.total_episodes:
+            raise InputError("no episode succeeded, so there is nothing to record; pass --keep-failures to keep all")
+        save_result(result, root / "result")
+        root.rename(self._out)
+        return Recorded(result, dataset.meta.total_episodes, dataset.meta.total_frames)
+
+
+@contextmanager
+def drafting(out: str | Path) -> Iterator[DatasetDraft]:
+    """Finds out before a long run whether it can be written. Whatever goes wrong, no part of a dataset is left."""
+    out = user_path(out).resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out}: it exists, and a dataset replaces nothing; choose a new folder")
+    if out == Path.cwd() or out.is_mount():
+        raise InputError(f"{out}: the dataset would have to take this folder's place; choose a new folder inside it")
+    with importing_lerobot():
+        import lerobot.datasets  # noqa: F401
+    with staging_folder(prepare_folder(out.parent)) as scratch:
+        yield DatasetDraft(scratch, out)
+
+
+def _add(dataset: Any, take: DatasetEpisode) -> None:
+    successes = take.success & (np.arange(len(take.actions))[::-1, None] == 0)
+    columns = {**take.columns, ACTION: take.actions, _SUCCESS: successes}
+    for values in zip(*columns.values(), strict=True):
+        dataset.add_frame(dict(zip(columns, values, strict=True)) | {"task": take.task})
+    dataset.save_episode()
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """The writer would draw one for each episode."""
+    import datasets
+
+    was_on = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if was_on:
+            datasets.enable_progress_bars()

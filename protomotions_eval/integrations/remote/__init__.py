@@ -1,0 +1,1 @@
+"""The wire formats, clients and request handlers of served policies."""

@@ -1,0 +1,1 @@
+"""What is simulated and observed: the robot, its clips, conditions, contract and state layout."""

@@ -1,0 +1,157 @@
+"""Loading, inspecting and packing clips."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import NonNegativeInt, PositiveFloat
+
+from motion_lib import packed
+from motion_lib.clip import Clip, check_fps
+from motion_lib.errors import InputError, printable
+from motion_lib.library import MotionLib
+from motion_lib.options import QuatOrder, ReadOptions, Selection, Stated
+from motion_lib.options import split as split_by_content
+from motion_lib.packed import save_packed
+from motion_lib.paths import user_path
+from motion_lib.reading import Findings, load_library, read_sources
+from motion_lib.skeleton import JointOrder
+from motion_lib.sources import Paths, find_sources, names_from
+from protomotions_eval.model.robot import Robot, g1
+from protomotions_eval.utils.config import Config, OneOrMore, OneOrMoreNames
+from protomotions_eval.utils.files import prepare_folder, staged
+from protomotions_eval.utils.files import remove_unfinished as remove_unfinished
+
+Motions = Paths | MotionLib | list[Clip]
+
+_log = logging.getLogger(__name__)
+
+
+class MotionsConfig(Config):
+    former_defaults: ClassVar = {"trim_start": 0}
+
+    motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
+    """Files, folders, globs and lists. None: the clip that is embedded in the policy."""
+    fps: PositiveFloat | None = None
+    """The frame rate of files that store neither a rate nor times. It is never guessed."""
+    quat_order: QuatOrder | None = None
+    """The quaternion order of files that leave it open. None: proved from each file's motion, or asked for."""
+    joint_order: JointOrder | None = None
+    """The joint order of files that leave it open. None: MuJoCo's, unless the joints' limits speak against it."""
+    trim_start: NonNegativeInt | None = None
+    """Frames to drop from the start of each clip, at its file's rate. None: those of a glitch, if it has one."""
+    trim_end: NonNegativeInt = 0
+    frame_per_step: bool = False
+    """Whether to play one frame a control step with the velocities of the file's own rate, as mjlab's trainer does."""
+    only: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
+    """The clips to keep: names, shell patterns, and lists such as `failed_clips.txt`. None: all."""
+    exclude: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
+    """The clips to leave out, given as for `only`. Clips of the same content go with them."""
+    skip_bad: bool = False
+    """Whether to go on without the files that cannot be used. They are listed either way."""
+
+    def clip_settings(self) -> dict[str, Any]:
+        """The keywords for `load_motions`."""
+        return {key: getattr(self, key) for key in MotionsConfig.model_fields if key != "motions"}
+
+
+def load_motions(
+    motions: Paths, *, control_fps: float = 50.0, robot: Robot | None = None, **settings: Any
+) -> MotionLib:
+    """The distinct clips in files, folders, globs and lists, at the control rate.
+
+    Args:
+        robot: None: the G1. One that has only some of the G1's joints also takes the G1's clips.
+        settings: `MotionsConfig` keys, such as `fps` and `quat_order`.
+
+    Raises:
+        InputError: With a line for each file that cannot be used.
+    """
+    return _load(motions, control_fps, robot, settings)
+
+
+def inspect_motions(
+    motions: Paths, *, control_fps: float = 50.0, robot: Robot | None = None, **settings: Any
+) -> Findings:
+    """The clips that `load_motions` would read and the files that it would refuse, without refusing them."""
+    _, options, defaults = _prepare(control_fps, robot, settings)
+    return read_sources(*find_sources(motions, defaults), options)
+
+
+def pack(
+    motions: Paths,
+    out: str | Path,
+    *,
+    split: Mapping[str, float] | None = None,
+    seed: int = 0,
+    control_fps: float = 50.0,
+    robot: Robot | None = None,
+    **settings: Any,
+) -> dict[Path, MotionLib]:
+    """Writes the distinct clips to one library file, and returns each file that it wrote with its clips.
+
+    Args:
+        out: A path that ends in `.motionlib`. Only an earlier pack that is not among the inputs is replaced.
+        split: Each part's share of the clips. The part `test` of `all.motionlib` goes to `all.test.motionlib`.
+        seed: The seed of the split.
+        settings: As for `load_motions`.
+    """
+    out = user_path(out)
+    if out.suffix != packed.SUFFIX or out.is_dir():
+        raise InputError(f"{out}: expected the name of a file that ends in {packed.SUFFIX}")
+    if odd := [part for part in split or () if not re.fullmatch(r"[\w-]+", part)]:
+        raise InputError(f"the split's part {odd[0]!r} goes into a file's name; use letters, digits, - and _")
+    files = {part: out.with_suffix(f".{part}{packed.SUFFIX}") for part in split or ()}
+    prepare_folder(out.parent)
+    whole = _load(motions, control_fps, robot, settings, outputs=files.values() if split else [out])
+    libraries = {out: whole}
+    if split is not None:
+        parts = split_by_content([clip.digest for clip in whole.clips], split, seed)
+        libraries = {files[part]: MotionLib(map(whole.stored, ids), whole.fps) for part, ids in parts.items()}
+    with staged(out.parent, [file.name for file in libraries]) as staging:
+        for file, library in libraries.items():
+            packed.save_packed(library, (robot or g1()).joint_names, staging / file.name)
+    return libraries
+
+
+def is_in_memory(motions: Motions | None) -> bool:
+    return isinstance(motions, MotionLib) or (isinstance(motions, list) and any(isinstance(it, Clip) for it in motions))
+
+
+def as_library(in_memory: Any, control_fps: float, robot: Robot | None = None) -> MotionLib:
+    return in_memory if isinstance(in_memory, MotionLib) else MotionLib(in_memory, control_fps, robot)
+
+
+def _load(
+    motions: Paths, control_fps: float, robot: Robot | None, settings: dict[str, Any], outputs: Iterable[Path] = ()
+) -> MotionLib:
+    """`outputs` are the packs that will be written, which are checked before any clip is read."""
+    config, options, defaults = _prepare(control_fps, robot, settings)
+    sources, problems = find_sources(motions, defaults)
+    for output in outputs:
+        packed.check_replaceable(output, "clips", (source.path for source in sources if not source.is_passed_over))
+    library = load_library(sources, problems, options, skip_bad=config.skip_bad)
+    for problem in library.skipped:
+        _log.warning("skipped %s", printable(problem))
+    for path in dict.fromkeys(source.path for source in sources if source.is_passed_over):
+        _log.warning(
+            "passed over %s, which was made from other clips; give its own path to read it", printable(str(path))
+        )
+    return library
+
+
+def _prepare(
+    control_fps: float, robot: Robot | None, settings: dict[str, Any]
+) -> tuple[MotionsConfig, ReadOptions, Stated]:
+    check_fps(control_fps)
+    config = MotionsConfig.load(overrides=settings)
+    selection = Selection(*(None if names is None else names_from(names) for names in (config.only, config.exclude)))
+    defaults = Stated(**config.model_dump(include=set(Stated.model_fields)))
+    return config, ReadOptions(robot or g1(), control_fps, g1(), selection), defaults
+
+
+def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
+    with staged(path.parent, [path.name]) as staging:
+        save_packed(library, joint_names, staging / path.name)

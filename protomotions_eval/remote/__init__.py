@@ -1,1 +1,0 @@
-"""Policies in another process: a client and a server for HumanoidArena's protocol and for our batched one."""

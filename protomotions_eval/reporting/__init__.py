@@ -1,0 +1,1 @@
+"""Comparisons, pages, tables, tags and the webhook."""

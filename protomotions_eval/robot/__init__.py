@@ -1,1 +1,0 @@
-"""Robots: an MJCF model, and a description that says which of its bodies play which part."""

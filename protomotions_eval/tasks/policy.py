@@ -1,0 +1,64 @@
+"""Camera policies, which answer an image with a chunk of actions for a tracker to follow."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from motion_lib.errors import InputError
+
+if TYPE_CHECKING:
+    from protomotions_eval.tasks.task import World
+
+
+STATE_SIZE = 64
+
+
+def check_action_width(width: int) -> None:
+    """For a policy that is written for HumanoidArena's G1."""
+    if width not in (40, 64, 66):
+        raise InputError(f"its action has {width} numbers; a task takes 40 (semantic_v3), or 64 or 66 (latent64)")
+
+
+class Sight(NamedTuple):
+    """What the envs that need a new chunk see, a row each."""
+
+    slots: Sequence[int]
+    """Each row's place in the policy's memory, below `max_envs`. An episode keeps its slot."""
+    images: torch.Tensor
+    """uint8 [rows, height, width, 3], RGB from the head camera."""
+    state: torch.Tensor
+    """[rows, STATE_SIZE], in HumanoidArena's layout."""
+    instruction: str
+    world: "World | None" = None
+    """The simulator's own state, for a `privileged` policy alone."""
+
+
+class ChunkPolicy(ABC):
+    """A policy that raises has made an error, which ends the run. It is never counted as a failed episode.
+
+    Attributes:
+        source: The file or URL, for the result.
+        digest: SHA-256 of what it was loaded from, or the empty string if that is unknown.
+        image_size: The height and width that it wants. None: any.
+        max_envs: The most episodes that it can follow at once. None: any number.
+        repeatable: Whether a row's chunk depends, to the bit, on nothing but that episode's sights and seed.
+        uses_camera: False: nothing is drawn for it, and its images are black.
+        privileged: Whether it reads `Sight.world`, as a scripted expert does. Results say so.
+    """
+
+    source: str = ""
+    digest: str = ""
+    image_size: tuple[int, int] | None = None
+    max_envs: int | None = None
+    repeatable: bool = False
+    uses_camera: bool = True
+    privileged: bool = False
+
+    def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:  # noqa: B027
+        """These slots start new episodes, with these seeds."""
+
+    @abstractmethod
+    def predict(self, sight: Sight) -> torch.Tensor:
+        """[rows, steps, 40] in the `semantic_v3` layout, or [rows, steps, 64 or 66] for a decoder. On any device."""

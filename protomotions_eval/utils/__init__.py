@@ -1,0 +1,1 @@
+"""Configs, files and interrupts. Nothing here knows of robots."""

@@ -1,0 +1,286 @@
+"""One episode of a stored result, as a video."""
+
+import difflib
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from motion_lib.errors import InputError, error_context
+from motion_lib.library import MotionLib
+from motion_lib.paths import user_path
+from protomotions_eval.integrations.loading import load_policy
+from protomotions_eval.model.contract import Contract
+from protomotions_eval.model.motions import Motions, MotionsConfig, as_library, is_in_memory, load_motions
+from protomotions_eval.model.robot import Robot
+from protomotions_eval.policies.policy import Policy
+from protomotions_eval.rendering.video import check_video_replaceable
+from protomotions_eval.reporting.report import write_report
+from protomotions_eval.reporting.report.page import PAGE
+from protomotions_eval.results.media import add_media, check_media, read_media
+from protomotions_eval.results.stored import StoredResult, load_result, load_summary
+from protomotions_eval.sim import SimConfig
+from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.utils.files import is_url, prepare_folder, result_lock, staging_folder
+from protomotions_eval.utils.ownership import check_replaceable
+from protomotions_eval.workflows.trajectories import Row, Trajectory, play_again
+from protomotions_eval.workflows.videos import SECONDS, VideoComposer, video_path, write_take
+
+Provenance = dict[str, Any]
+
+_SELECTION = {"motions", "only", "exclude", "skip_bad"}
+_OPEN_KEYS = [
+    *SimConfig.model_fields,
+    *sorted(MotionsConfig.model_fields.keys() - _SELECTION),
+    "robot",
+    "custom_metrics",
+]
+
+
+class ReplayMismatchError(InputError):
+    """Playing an episode again gave another one."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    video: Path
+    caption: str
+    clip: str
+    repeat: int
+    last_step: int
+    """The step on which the replay failed the primary rule, or else its last."""
+    failure: str
+    """The empty string for a success."""
+    qpos: np.ndarray
+    """[last_step, 7 + joints], the pose after each step. A last one that is not finite is left out."""
+    difference: str | None
+    """How it departs from the result's row. None: it is the scored episode."""
+
+
+def replay(
+    folder: str | Path,
+    clip: str,
+    repeat: int | None = None,
+    *,
+    policy: str | Path | Policy | None = None,
+    motions: Motions | None = None,
+    meshes: str | Path | None = None,
+    seconds: float = SECONDS,
+    out: str | Path | None = None,
+    allow_different: bool = False,
+    **settings: Any,
+) -> Replay:
+    """Plays an episode of a result again, and adds its video to the result's media and page.
+
+    Args:
+        clip: Its name, or its `clip_sha256`.
+        repeat: None: the first that failed, or else 0.
+        policy, motions: For those that have moved or had no file. They must have the hashes that the result records.
+        meshes: A folder of Unitree's STL files for the G1's links.
+        seconds: The most that the video shows.
+        out: An `.mp4` file to write instead, which leaves the result's folder as it is.
+        allow_different: Whether to film a replay that is not the scored episode. Its video says so.
+        settings: `robot`, `custom_metrics`, and the keys of `score` that choose the simulator or read clips.
+
+    Raises:
+        ReplayMismatchError: If the replay does not end on the row's step, or has other errors on the way.
+    """
+    folder, out = user_path(folder), None if out is None else user_path(out)
+    if not 0 < seconds < math.inf:
+        raise InputError(f"seconds is {seconds:g}; give a length above 0")
+    if out is not None and (out.suffix.lower() != ".mp4" or out.is_dir()):
+        raise InputError(f"{out}: expected the name of a file that ends in .mp4")
+    result = load_result(folder)
+    origin = result.summary["provenance"]
+    if "task" in origin:
+        raise InputError(f"{folder}: it is the result of a task, which films its own episodes; give one of `score`")
+    row = _find_row(result, clip, repeat)
+    prepare_folder(folder if out is None else out.parent)
+    if out is None:
+        check_replaceable(folder, [PAGE])
+        check_media(folder)
+        read_media(folder)  # A damaged index is better found before the work than after it.
+    else:
+        check_video_replaceable(out)
+
+    config = stored_config(origin, settings)
+    robot, policy = stored_robot(origin, config), stored_policy(origin, policy)
+    library = library_with(row, origin, motions, policy, robot, config)
+    composer = VideoComposer(robot, config, library.fps, None if meshes is None else Path(meshes))
+    (take,) = play_again(policy, library, robot, config, [row])
+    if (difference := row.difference(take.row)) and not allow_different:
+        raise ReplayMismatchError(
+            f"{row.clip}, repeat {row.repeat}, did not repeat: {difference}. {_likely_cause(origin, take)}; "
+            "pass --allow-different to film this other episode"
+        )
+
+    video = out or video_path(folder, row, take)
+    if out is None:
+        # The video waits aside, because a result that has replaced this one may have its own under the same name.
+        with staging_folder(prepare_folder(video.parent)) as staging:
+            item = write_take(composer, row, take, staging / video.name, seconds)
+            with result_lock(folder):
+                if load_summary(folder) != result.summary:
+                    raise InputError(f"{folder}: another result has replaced this one; replay the episode again")
+                (staging / video.name).replace(video)
+                add_media(folder, [item])
+                write_report(folder, result)
+    else:
+        item = write_take(composer, row, take, video, seconds)
+    qpos = take.qpos[1 : take.row.last_step + 1]
+    return Replay(video, item.caption, row.clip, row.repeat, take.row.last_step, take.row.failure, qpos, difference)
+
+
+def _find_row(result: StoredResult, clip: str, repeat: int | None) -> Row:
+    columns = result.columns
+    scored_as = {alias: name for name, aliases in result.summary["duplicates"].items() for alias in aliases}
+    rows = np.flatnonzero((columns["clip"] == clip) | (columns["clip_sha256"] == clip))
+    if not len(rows) and clip in scored_as:
+        rows = np.flatnonzero(columns["clip"] == scored_as[clip])
+    if not len(rows):
+        close = difflib.get_close_matches(clip, {*columns["clip"].tolist(), *scored_as}, n=1)
+        fix = f"did you mean {close[0]!r}?" if close else "episodes.csv lists the names"
+        raise InputError(f"{result.folder}: it has no clip {clip!r}; {fix}")
+    if len(set(columns["clip_sha256"][rows])) > 1:
+        raise InputError(f"{result.folder}: several clips are named {clip!r}; give the clip_sha256 of one instead")
+    if repeat is None:
+        return Row.at(columns, rows[columns["success"][rows].argmin()])
+    if repeat not in (repeats := columns["repeat"][rows].tolist()):
+        raise InputError(f"{result.folder}: {clip!r} has no repeat {repeat}; choose from 0 to {max(repeats)}")
+    return Row.at(columns, rows[repeats.index(repeat)])
+
+
+def _likely_cause(origin: Provenance, take: Trajectory) -> str:
+    then, now = (
+        {"the engine": it["engine"], "the device": it["device"], **it.get("versions", {})}
+        for it in (origin, take.provenance)
+    )
+    if changes := [f"{key} was {then[key]} and is {now.get(key)}" for key in then if then[key] != now.get(key)]:
+        return f"Episodes repeat only with the same engine, kind of device and versions, and {', '.join(changes)}"
+    if not origin["repeatable"]:
+        return "The result says that its run is not repeatable to the bit"
+    return "The robot's MJCF, this package's code or the result's files may have changed"
+
+
+def checked(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings say where and how to run, and what a result cannot hold. They cannot ask for another episode."""
+    if closed := [key for key in settings if key.partition(".")[0] not in _OPEN_KEYS]:
+        raise InputError(f"a replay cannot set {closed[0]!r}; it takes only {', '.join(_OPEN_KEYS)}")
+    return settings
+
+
+def stored_config(origin: Provenance, settings: dict[str, Any]) -> ScoreConfig:
+    evaluator, reading = origin["evaluator"], (origin.get("motions") or {}).get("settings", {})
+    primary = evaluator["criteria"][0]
+    needed = primary["limits"].keys() & evaluator.get("custom_metrics", {})
+    if missing := sorted(needed - settings.get("custom_metrics", {}).keys()):
+        raise InputError(f"the rule limits your own metric {missing[0]!r}; in Python, pass it in custom_metrics")
+    sim, *remarks = origin["engine"].split("-")  # As in `isaaclab-physx-attached`.
+    stored = {
+        **evaluator,
+        **{key: value for key, value in reading.items() if key not in _SELECTION},
+        **{
+            "criteria": [primary],
+            "extra_metrics": (),
+            "custom_metrics": {},
+            "save_rollouts": None,
+            "reweighting": None,
+        },
+        "robot": origin.get("robot_path"),
+        "sim": sim,
+        "isaac_physics": "physx" if "physx" in remarks and settings.get("sim", sim) == sim else "newton",
+        "room": origin.get("room", {}),
+        "device": "cpu" if origin["device"].startswith("CPU") else None,
+    }
+    if "robot" not in settings and stored["robot"] is not None:
+        _check_is_there(stored["robot"], "--robot")
+    return ScoreConfig.load(overrides=stored | checked(settings))
+
+
+def stored_robot(origin: Provenance, config: ScoreConfig) -> Robot:
+    robot = config.load_robot()
+    found = robot.identity
+    if other := [key for key, value in origin.get("robot", {}).items() if key != "model" and found.get(key) != value]:
+        raise InputError(
+            f"{config.robot or 'the G1'}: the scored robot has another {other[0]}; pass that one (--robot)"
+        )
+    return robot
+
+
+def stored_policy(origin: Provenance, given: str | Path | Policy | None) -> Policy:
+    if given is None:
+        # Release 0.1.0 has only the path as it was typed.
+        given = origin.get("checkpoint_path") or origin["checkpoint"]
+        if given is None:
+            raise InputError("the scored policy had no file; in Python, pass it as policy")
+        if is_url(given):  # A result may be someone else's, so it does not choose whom we call.
+            raise InputError(f"{given}: the scored policy was served; give its URL or its file with --policy")
+        _check_is_there(given, "--policy")
+    if isinstance(given, Policy):
+        policy = given
+        contract = policy.contract.model_dump(mode="json")
+        if other := [key for key, value in origin["contract"].items() if contract.get(key) != value]:
+            raise InputError(f"the scored policy's contract has other {other[0]}; pass the policy as it was scored")
+    else:
+        policy = load_policy(given, _stored_contract(origin["contract"]))
+    if policy.digest() != origin.get("checkpoint_sha256"):
+        raise InputError(
+            f"{policy.source or 'the policy'}: it is not the policy that was scored, whose SHA-256 is "
+            f"{origin.get('checkpoint_sha256')}; pass that one (--policy)"
+        )
+    return policy
+
+
+def library_with(
+    row: Row, origin: Provenance, given: Motions | None, policy: Policy, robot: Robot, config: ScoreConfig
+) -> MotionLib:
+    """A library that holds the row's clip. A clip is known by its content, whatever it is called now."""
+    fps = policy.contract.control_fps
+    if is_in_memory(given):
+        library = as_library(given, fps)
+    else:
+        paths: Any = _stored_paths(origin, policy) if given is None else given
+        reading: dict[str, Any] = config.clip_settings() | {"control_fps": fps, "robot": robot, "skip_bad": True}
+        by_name: dict[str, Any] = reading | {"only": [row.clip]}  # This spares reading every other file.
+        with suppress(InputError):
+            if _holds(library := load_motions(paths, **by_name), row):
+                return library
+        try:
+            library = load_motions(paths, **reading)
+        except InputError as error:
+            raise InputError(f"{error}\nTo say where {row.clip!r} is now, pass --motions.") from None
+    if not _holds(library, row):
+        raise InputError(
+            f"none of the clips has the frames that were scored as {row.clip!r}; pass the clip as it was (--motions), "
+            "with the --fps and other clip settings of that run"
+        )
+    return library
+
+
+def _holds(library: MotionLib, row: Row) -> bool:
+    return any(clip.digest == row.clip_sha256 for clip in library.clips)
+
+
+def _stored_paths(origin: Provenance, policy: Policy) -> list[str | Path]:
+    if origin.get("motions") is None:
+        if "motions" not in origin and policy.source is not None and policy.source.suffix.lower() == ".onnx":
+            return [policy.source]
+        raise InputError("the result does not say where its clips are; pass them (--motions)")
+    # An embedded clip moves with its policy.
+    return [policy.source or it if it == origin.get("checkpoint_path") else it for it in origin["motions"]["paths"]]
+
+
+def _stored_contract(stored: dict[str, Any]) -> Contract:
+    for block in stored.get("observations", ()):
+        if own := [term["name"] for term in (block, *block.get("terms", ())) if term.get("function")]:
+            raise InputError(f"the policy observes your own term {own[0]!r}; in Python, pass the Policy itself")
+    with error_context("the result's contract"):
+        return Contract.load(overrides=stored)
+
+
+def _check_is_there(path: str, flag: str) -> None:
+    if not Path(path).exists():
+        raise InputError(f"{path}: it is no longer there; say where it is now with {flag}")

@@ -1,0 +1,1 @@
+"""Scores many checkpoints in many modes, on workers."""
