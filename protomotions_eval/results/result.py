@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from motion_lib.library import ClipInfo
+from protomotions_eval.results.provenance import Provenance, StoredMode
 from protomotions_eval.results.statistics import estimate
 
 FORMAT_VERSION = 2
@@ -131,7 +132,7 @@ class Effort:
 class Result:
     episodes: Episodes
     effort: Effort
-    provenance: dict[str, Any]
+    provenance: Provenance
 
     @property
     def success_rate(self) -> float:
@@ -197,16 +198,15 @@ class Result:
         }
 
 
-def is_exact(provenance: dict[str, Any], repeats: np.ndarray) -> np.ndarray:
-    """For a run's episodes with these repeat numbers, whether neither the seed nor the repeat changes them."""
+def is_exact(provenance: Provenance, repeats: np.ndarray) -> np.ndarray:
+    """Returns, for a run's episodes with these repeat numbers, whether nothing in each is drawn at random."""
     evaluator = provenance["evaluator"]
     if provenance.get("policy_noise") or _draws_at_random(evaluator["mode"]):
         return np.zeros(len(repeats), bool)
     return (repeats == 0) | (not evaluator.get("start_nudge"))
 
 
-def _draws_at_random(mode: dict[str, Any]) -> bool:
-    """`mode` is as results store it. A range is a list of its two bounds."""
+def _draws_at_random(mode: StoredMode) -> bool:
     ranges = {name: bounds for name, bounds in mode.items() if isinstance(bounds, list) and name != "noise_scale"}
     sizes = [ranges[name][-1] for name in ("start_joint_pos", "start_velocity", "push_velocity") if name in ranges]
     noisy = any(mode.get("sensor_noise", {}).values()) and any(mode.get("noise_scale", [1]))

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from motion_lib.errors import InputError, error_context
 from motion_lib.lists import list_line
 from motion_lib.paths import user_path
+from protomotions_eval.results.provenance import Provenance
 from protomotions_eval.results.result import CONDITION_PREFIX, FORMAT_VERSION, VERDICT_COLUMNS, Result
 from protomotions_eval.utils.files import remove_unfinished as remove_unfinished
 from protomotions_eval.utils.files import write_atomically
@@ -36,8 +37,9 @@ _Interval = Annotated[list[_Rate], Field(min_length=2, max_length=2)]
 
 def save_result(result: Result, folder: str | Path) -> None:
     """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`, in place of an earlier result's but no others."""
-    folder, motions = user_path(folder), result.provenance.get("motions") or {}
-    refuse_inputs(folder, RESULT_FILES, {"motions": motions.get("paths"), **motions.get("settings", {})})
+    folder = user_path(folder)
+    if motions := result.provenance.get("motions"):
+        refuse_inputs(folder, RESULT_FILES, {"motions": motions["paths"], **motions["settings"]})
     write_atomically(folder, result_files(result))
 
 
@@ -89,41 +91,6 @@ class _Metric(_Shape):
     pooled: float | None
 
 
-class _Criterion(_Shape):
-    name: str
-    limits: dict[str, float]
-
-
-class _Mode(_Shape):
-    sensor_noise: dict[str, float] = {}
-    noise_scale: list[float] = []
-
-
-class _Evaluator(_Shape):
-    criteria: list[_Criterion]
-    mode: _Mode = _Mode()
-    repeats: PositiveInt
-
-
-class _Contract(_Shape):
-    control_fps: PositiveFloat
-
-
-class _Task(_Shape):
-    name: str
-
-
-class _Provenance(_Shape):
-    checkpoint: str | None
-    engine: str
-    device: str
-    seed: int
-    repeatable: bool
-    evaluator: _Evaluator
-    contract: _Contract
-    task: _Task | None = None
-
-
 class _Effort(_Shape):
     seconds: float
     scored_steps: int
@@ -142,7 +109,7 @@ class _Summary(_Rule):
     duplicates: dict[str, list[str]]
     fragile: dict[str, _Rate] = {}
     effort: _Effort
-    provenance: _Provenance
+    provenance: Provenance
 
 
 @dataclass(frozen=True)
@@ -162,6 +129,10 @@ class StoredResult:
     def success_rate(self) -> float:
         """Under the primary rule."""
         return self.summary["success_rate"]
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.summary["provenance"]
 
     @property
     def conditions(self) -> dict[str, np.ndarray]:
