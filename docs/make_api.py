@@ -20,8 +20,8 @@ Definition = ast.ClassDef | ast.FunctionDef
 
 INTRODUCTION = """# API reference
 
-These are the names that `import protomotions_eval as pe` gives. [Python](python.md) says which function belongs to which
-command. `python docs/make_api.py` generates this page from the docstrings, so edit those instead."""
+These are the names that `import protomotions_eval as pe` gives. [Python](python.md) says which function belongs to
+which command. `python docs/make_api.py` generates this page from the docstrings, so edit those instead."""
 # A name is listed under the title of the package that defines it.
 SECTIONS = {
     "workflows": "Workflows",
