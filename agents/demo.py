@@ -1,4 +1,4 @@
-"""The first minutes: the whole loop on generated clips."""
+"""The training run of the `demo` command: it fine-tunes the shipped tracker on generated clips."""
 
 from pathlib import Path
 
@@ -14,16 +14,15 @@ from motion_lib.paths import user_path
 from protomotions_eval.model.motions import load_motions, save_library
 from protomotions_eval.model.robot import g1
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER, Checkpoint
-from protomotions_eval.reporting.publishing import announce
 from protomotions_eval.reporting.terminal import console
 from protomotions_eval.sim import SimConfig, choose_device
-from protomotions_eval.workflows.score import score
 
 _NUM_ENVS = {"cuda": 4096, "cpu": 128}
 _SCHEDULE = {"epochs": 40, "eval_every": 10}
 
 
-def run_demo(folder: str | Path, device_name: str | None = None) -> None:
+def train_demo(folder: str | Path, device_name: str | None = None) -> tuple[Path, TrainConfig]:
+    """Generates clips in the folder and trains on them. Returns the best checkpoint and the settings of the run."""
     screen = console()
     device = choose_device(SimConfig.load(overrides={"device": device_name}))
     layout, out = find_layout(None), user_path(folder)
@@ -33,26 +32,24 @@ def run_demo(folder: str | Path, device_name: str | None = None) -> None:
     settings = {"motions": clips, "device": str(device), "num_envs": _NUM_ENVS[device.type]}
     config = TrainConfig.load(overrides=settings | {"init_from": SHIPPED_TRACKER} | _SCHEDULE)
     check_folder(out, config, validating=False)
-    _check_is_demos(out, clips, library)
+    _refuse_foreign_files(out, clips, library)
     if not clips.exists():
         save_library(library, g1().joint_names, clips)
     screen.print(f"Generated {len(library)} clips, on which to fine-tune the shipped tracker.")
 
-    chances = train(config, out).agent.env.motion_manager.weights
-    hardest = int(chances.argmax())
+    weights = train(config, out).agent.env.motion_manager.weights
+    hardest = int(weights.argmax())
     screen.print(
-        f"Sampled most: {library.clips[hardest].name} ({chances[hardest]:.0%}; uniform is {1 / len(library):.0%})\n"
+        f"Sampled most: {library.clips[hardest].name} ({weights[hardest]:.0%}; uniform is {1 / len(library):.0%})\n"
     )
-
-    announce(score(out / BEST, clips, out=out / "score", device=str(device), progress=True), out / "score")
-    screen.print(f"For the curves: tensorboard --logdir {out}")
+    return out / BEST, config
 
 
-def _check_is_demos(out: Path, clips: Path, library: MotionLib) -> None:
-    """Whatever has the name of one of the demo's files must come from an earlier demo."""
+def _refuse_foreign_files(out: Path, clips: Path, library: MotionLib) -> None:
+    """Raises if a file that the demo would write exists and does not come from an earlier demo."""
     if clips.exists() or clips.is_symlink():
         try:
-            # Names, because generated frames may round differently on another machine.
+            # Compare names, because generated frames may round differently on another machine.
             names = {clip.name for clip in load_motions(clips).clips}
         except InputError:
             names = set()

@@ -1,4 +1,4 @@
-"""The command line. Each command is a thin module that imports the product only when it runs."""
+"""The command line. Each command is a thin module that imports the rest of the package only once it is chosen."""
 
 import argparse
 import atexit
@@ -10,14 +10,9 @@ from importlib import import_module
 from typing import NoReturn
 
 from motion_lib.errors import InputError, printable
-from protomotions_eval.utils.exits import (
-    exit_status,
-    nothing_replaced,
-    shortage_behind,
-    shortages_told_once,
-    state_on_disk,
-)
-from protomotions_eval.utils.interrupts import Terminated, ctrl_c_heard
+from protomotions_eval.cli.settings import KEY_PREFIX
+from protomotions_eval.utils.exits import exit_status, nothing_replaced, shortage_behind, state_on_disk
+from protomotions_eval.utils.interrupts import Terminated, ctrl_c_unwrapped, stops_deferred
 
 _MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
 _COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "run")}
@@ -29,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    """argparse's own would have every command look the version up."""
+    """Looks the version up only when it is asked for. argparse's own action needs it at the start of every command."""
 
     def __call__(self, parser: argparse.ArgumentParser, *unused: object) -> None:
         from importlib import metadata
@@ -39,52 +34,56 @@ class _Version(argparse.Action):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # The process is ours.
+    """Runs a command and returns its exit status. `argv` defaults to the arguments of the process."""
+    if argv is None:
         # torch and Warp make millions of objects that never die. Searching them for garbage, while they are
         # imported and again at the exit, would double the time of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
-    status = _run(argv)
+    status = _run(sys.argv[1:] if argv is None else argv)
     exit_status.set(status)
     return status
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _run(argv: Sequence[str]) -> int:
+    chosen = _COMMANDS.get(argv[0]) if argv else None
     state_on_disk.set(nothing_replaced)
     try:
-        with ctrl_c_heard(), shortages_told_once():
+        with ctrl_c_unwrapped(), stops_deferred(*getattr(chosen, "DEFERRED_SIGNALS", ())):
             arguments = _parse(argv)
             _COMMANDS[arguments.command].run(arguments)
     except InputError as error:
         return _fail(str(error), status=2)
     except Exception as error:
         if shortage := shortage_behind(error):
-            return _cut_short(shortage, status=1)
+            return _fail_with_disk_state(shortage, status=1)
         if isinstance(error, OSError):
             return _fail(str(error), status=1)
         raise
     except KeyboardInterrupt:
-        return _cut_short("interrupted", status=130)
+        return _fail_with_disk_state("interrupted", status=130)
     except Terminated:
-        return _cut_short("terminated", status=143)
+        return _fail_with_disk_state("terminated", status=143)
     return 0
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="protomotions-eval", description="Evaluate humanoid motion trackers.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
-        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        if name in argv[:1]:  # Generating a command's flags imports its config, and with it torch.
+            command.add_arguments(subparser)
     arguments, extra = parser.parse_known_args(argv)
     if extra:
-        may_be_clips = getattr(arguments, "motions", ()) is None and not extra[0].startswith("-")
+        may_be_clips = getattr(arguments, KEY_PREFIX + "motions", ()) is None and not extra[0].startswith("-")
         hint = " (clips follow --motions)" if may_be_clips else ""
         commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(extra)}{hint}")
     return arguments
 
 
-def _cut_short(message: str, status: int) -> int:
+def _fail_with_disk_state(message: str, status: int) -> int:
     return _fail(f"{message}. {state_on_disk.get()()}", status)
 
 

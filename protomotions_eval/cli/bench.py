@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from protomotions_eval.cli.settings import add_setting_flags, overrides
+from protomotions_eval.cli.settings import add_score_flags, overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "policy", nargs="?", metavar="POLICY", help="as for score (default: the demo's tracker and clips)"
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    add_setting_flags(parser)
+    add_score_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -9,6 +9,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from agents.demo import run_demo
+    from agents.demo import train_demo
+    from protomotions_eval.reporting.publishing import announce
+    from protomotions_eval.reporting.terminal import console
+    from protomotions_eval.workflows.score import score
 
-    run_demo(arguments.out, arguments.device)
+    best, config = train_demo(arguments.out, arguments.device)
+    out = best.with_name("score")
+    announce(score(best, config.motions, out=out, device=config.device, progress=True), out)
+    console().print(f"For the curves: tensorboard --logdir {best.parent}")

@@ -23,7 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     from motion_lib.library import distinct
     from protomotions_eval.model.motions import inspect_motions
 
-    found = inspect_motions(arguments.paths, **clip_settings(arguments))
+    settings = clip_settings(arguments)
+    found = inspect_motions(arguments.paths, **settings)
     clips = _rows(distinct(found.clips), arguments.control_fps) if found.clips else []
     passed_over = [str(path) for path in dict.fromkeys(found.passed_over)]
     if arguments.json:
@@ -31,9 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps({"format_version": _FORMAT_VERSION} | report, indent=2))
     elif clips:
         notes = [f"Passed over: {path}" for path in passed_over]
-        notes += [f"Skipped {problem}" for problem in found.problems if arguments.skip_bad]
+        notes += [f"Skipped {problem}" for problem in found.problems if settings.get("skip_bad")]
         print("\n".join(map(_one_line, [*_table(clips), "", *notes, _totals(clips)])))
-    if not (arguments.skip_bad and clips):
+    if not (settings.get("skip_bad") and clips):
         refuse_files(found.problems, bool(clips))
 
 
@@ -54,7 +55,7 @@ def _rows(clips: list["StoredClip"], fps: float) -> list[dict[str, Any]]:
 
 
 def _table(clips: list[dict[str, Any]]) -> list[str]:
-    """Plain lines, which grep can search and which print at once for a hundred thousand clips."""
+    """Formats the clips as plain lines, which grep can search and which print quickly even for 100,000 clips."""
     names = [_one_line(clip["name"]) for clip in clips]
     width = max(len("Clip"), *map(len, names))
     lines = [f"{'Clip':{width}}  Seconds  Weight  Read as"]
@@ -66,7 +67,7 @@ def _table(clips: list[dict[str, Any]]) -> list[str]:
 
 
 def _one_line(text: str) -> str:
-    """Names, readings and defects come from files, and must neither steer the terminal nor start a line."""
+    """Escapes control characters and line breaks, since names, readings and defects come from untrusted files."""
     return text if text.isprintable() else printable(text).replace("\n", "\\n")
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from protomotions_eval.cli.settings import add_setting_flags, overrides
+from protomotions_eval.cli.settings import add_score_flags, overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="folder for the result files")
     parser.add_argument("--videos", type=int, default=0, metavar="N", help="film N failures and N successes")
     parser.add_argument("--meshes", metavar="DIR", help="Unitree's STL files for the videos (default: primitives)")
-    add_setting_flags(parser)
+    add_score_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

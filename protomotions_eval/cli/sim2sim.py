@@ -2,19 +2,16 @@
 
 import argparse
 
-from protomotions_eval.cli.settings import add_setting_flags, overrides
+from protomotions_eval.cli.settings import add_score_flags, overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("policy", metavar="POLICY", help="as for score")
     parser.add_argument(
-        "--sims",
-        default="mujoco,warp",
-        metavar="A,B",
-        help="two or more of mujoco, warp, isaaclab (default: the first two)",
+        "--sims", default="mujoco,warp", metavar="A,B", help="from mujoco, warp, isaaclab (default: %(default)s)"
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="folder for the differences and each result")
-    add_setting_flags(parser)
+    add_score_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -4,47 +4,30 @@ import argparse
 from typing import Any
 
 from motion_lib.errors import InputError, counted
-from protomotions_eval.cli.settings import add_setting_flags, given
-from protomotions_eval.cli.task import add_task_flags, task_settings
+from protomotions_eval.cli.settings import SCORE_KEYS, add_flag, add_flags, add_override_flags
+from protomotions_eval.cli.task import TASK_ONLY_KEYS, task_settings
 
-_MANY = {"nargs": "+", "action": "extend"}
-# A flag sets the config key of its own name.
-_FLAGS: dict[str, dict[str, Any]] = {
-    "task": {"metavar": "NAME", "help": "sweep camera policies on this task, such as touch, and not trackers on clips"},
-    "root": {"metavar": "DIR", "help": "folder in which --glob looks (default: the working directory)"},
-    "glob": {"metavar": "PATTERN", "help": "more checkpoints, such as '*/model_*.pt'"},
-    "modes": _MANY
-    | {"metavar": "NAME|FILE", "help": "nominal (default), base_test, execution, YAML files, or a task's modes"},
-    "seeds": _MANY | {"metavar": "N", "help": "seeds of all that is random in an episode (default: 0)"},
-    "videos": {"type": int, "metavar": "N", "help": "film N failures and N successes of each new run"},
-    "meshes": {"metavar": "DIR", "help": "Unitree's STL files for the videos (default: primitives)"},
-    "fresh_process": {"action": "store_true", "default": None, "help": "start a new process for each run"},
-    "workers": {"type": int, "metavar": "N", "help": "more than one run on Ray (default: 1, or with --ray one a GPU)"},
-    "ray": {"nargs": "?", "const": "local", "metavar": "ADDRESS", "help": "use Ray: this cluster, or a local one"},
-    "retries": {"type": int, "metavar": "N", "help": "new starts of runs whose worker was lost (default: 2)"},
-    "timeout": {"type": float, "metavar": "SECONDS", "help": "give up a worker whose batch takes longer"},
-}
-# These replace the flags of `score` that take one value, where a second use would silently drop the first.
-_ALIASES = {"modes": ["--mode"], "seeds": ["--seed"]}
+_SWEEP_KEYS = ("root", "glob", "videos", "meshes", "fresh_process", "workers", "retries", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from protomotions_eval.tasks.config import TaskConfig
+    from protomotions_eval.workflows.sweep.trackers import SweepConfig
+
     parser.add_argument(
-        "checkpoints",
-        nargs="*",
-        metavar="[LABEL=]CHECKPOINT",
-        help="what `score` opens or, with --task, what `task` does",
+        "checkpoints", nargs="*", metavar="[LABEL=]CHECKPOINT", help="a policy for `score` or, with --task, for `task`"
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="folder of the sweep")
-    # Flags that several of these define end up in the one that is filled last.
-    titles = ("sweep", "each run", "with --task")
-    groups: list[Any] = [parser.add_argument_group(title, conflict_handler="resolve") for title in titles]
-    group, each_run, with_task = groups
-    add_task_flags(with_task)
-    add_setting_flags(each_run)
-    parser.set_defaults(mode=None, seed=None)
-    for key, options in _FLAGS.items():
-        group.add_argument("--" + key.replace("_", "-"), *_ALIASES.get(key, []), **options)
+    group, each_run, with_task = map(parser.add_argument_group, ("sweep", "each run", "with --task"))
+    add_flags(each_run, SweepConfig, (key for key in SCORE_KEYS if key not in ("mode", "seed")))
+    add_override_flags(each_run)
+    add_flags(with_task, TaskConfig, TASK_ONLY_KEYS)
+    add_flag(group, TaskConfig, "task", help="sweep camera policies on this task, such as touch, instead of trackers")
+    # --mode and --seed accumulate here. With `score`'s single-valued flags, a second use would drop the first.
+    add_flag(group, SweepConfig, "modes", "--mode", nargs="+", action="extend", metavar="NAME|FILE")
+    add_flag(group, SweepConfig, "seeds", "--seed", nargs="+", action="extend", metavar="N")
+    add_flags(group, SweepConfig, _SWEEP_KEYS)
+    add_flag(group, SweepConfig, "ray", nargs="?", const="local", metavar="ADDRESS")
     group.add_argument(
         "--contract-for",
         action="append",
@@ -71,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    settings = task_settings(arguments) | given(arguments, _FLAGS)
+    settings = task_settings(arguments)
     if arguments.checkpoints:
         settings["checkpoints"] = arguments.checkpoints
     for assignment in arguments.contract_for:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from motion_lib.errors import InputError, counted
-from protomotions_eval.cli.settings import add_setting_flags, overrides
+from protomotions_eval.cli.settings import add_score_flags, overrides
 
 if TYPE_CHECKING:
     from protomotions_eval.workflows.scoreboard import Scoreboard, Scored
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=2.0,
         metavar="SECONDS",
-        help="time between looks; a file is read once two looks find it unchanged (default: 2)",
+        help="time between polls; a file is read once two polls find it unchanged (default: 2)",
     )
-    add_setting_flags(parser)
+    add_score_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         screen.print(f"Watching {arguments.folder}. Ctrl-C stops; a restart carries on.")
     try:
         latest = watch(arguments.folder, on_scored=show, on_broken=report, config=arguments.config, **own, **settings)
-    finally:  # Without --once, Ctrl-C is how it ends.
+    finally:  # Without --once, the watch ends only by Ctrl-C.
         if latest is not None and latest.best is not None:
             screen.print(f"Best of {len(latest.scored):,}: {_line(latest.best)}")
             if (cap := latest.settings["max_steps"]) is not None:

@@ -1,6 +1,8 @@
 """A step of torch and Warp work, replayed as CUDA graphs."""
 
 import gc
+import signal
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,8 +12,6 @@ from functools import cache
 
 import torch
 import warp as wp
-
-from protomotions_eval.utils.interrupts import ctrl_c_held
 
 _recording: ContextVar["CapturedStep | None"] = ContextVar("recording", default=None)
 
@@ -33,7 +33,7 @@ def shared_stream(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def garbage_collection_paused() -> Iterator[None]:
-    """For the length of a graph capture, which would fail if an older graph or Warp array were freed during it."""
+    """Pauses garbage collection. A graph capture fails if an older graph or a Warp array is freed during it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -41,6 +41,18 @@ def garbage_collection_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """A KeyboardInterrupt at the start or end of a graph capture would leave the stream capturing permanently."""
+    presses: list[int] = []
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
+            handler = signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
+            undo.callback(lambda: presses and signal.raise_signal(signal.SIGINT))
+            undo.callback(signal.signal, signal.SIGINT, handler)
+        yield
 
 
 @cache
@@ -57,7 +69,7 @@ class CapturedStep:
     """
 
     def __init__(self, step: Callable[[], None], device: torch.device) -> None:
-        # Weak, so that an owner who keeps this object is still freed at once, and the GPU's memory with it.
+        # A weak reference avoids a cycle with the step's owner, so its GPU memory is freed as soon as it is dropped.
         self._step = weakref.WeakMethod(step)
         self._device = device
         self._warm = False
@@ -71,7 +83,7 @@ class CapturedStep:
             self._warm = self._device.type == "cuda"
             return
         if not self._segments:
-            with ctrl_c_held():  # As a recording begins or ends, it would leave the stream recording for good.
+            with _ctrl_c_deferred():
                 self._record()
         for segment in self._segments:
             segment()
@@ -104,7 +116,7 @@ class CapturedStep:
 
     def _insert(self, work: Callable[[], None]) -> None:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # It is if the step begins with this work.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # The step may begin with this work.
             self._open_graph.close()
         self._segments.append(work)
         self._begin_graph()

@@ -13,7 +13,7 @@ import warp as wp
 from motion_lib.errors import InputError
 
 BLOCK_DIM = 64
-"""Threads in a block, for every kernel of ours."""
+"""The number of threads in a block, for every kernel of this package."""
 
 
 def open_device(name: str | None) -> torch.device:
@@ -23,7 +23,7 @@ def open_device(name: str | None) -> torch.device:
         if (device.index or 0) >= torch.cuda.device_count():
             raise InputError(f"device {name}: PyTorch finds no such GPU; use --device cpu or a CUDA build of PyTorch")
         device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-    # Warp's default is a banner and a line for each of some sixty modules.
+    # By default Warp prints a banner and a line for each of some sixty modules.
     if wp.config.log_level == wp.LOG_INFO:
         wp.config.log_level = wp.LOG_WARNING
     if device.type == "cuda":
@@ -35,7 +35,7 @@ def open_device(name: str | None) -> torch.device:
 
 @cache
 def _start_warp_quietly() -> None:
-    """Without a GPU driver, Warp's native library writes a warning that no setting turns off straight to stderr."""
+    """Starts Warp with stderr muted. Without a GPU driver, its native library warns there whatever the settings."""
     stderr = os.dup(2)
     try:
         with Path(os.devnull).open("wb") as nowhere:
@@ -47,7 +47,7 @@ def _start_warp_quietly() -> None:
 
 
 def bind(kernel: Any, dim: int | Sequence[int], device: torch.device, *arguments: Any) -> Callable[[], None]:
-    """A launch that can be repeated cheaply. It holds the tensors' addresses, so change them only in place."""
+    """Returns a launch that is cheap to repeat. It holds the tensors' addresses, so change them only in place."""
     views = [_view(value, parameter.type) for value, parameter in zip(arguments, kernel.adj.args, strict=True)]
     launch = wp.launch(kernel, dim, views, device=wp.device_from_torch(device), record_cmd=True, block_dim=BLOCK_DIM)
     launch.keep_alive = views
@@ -55,7 +55,7 @@ def bind(kernel: Any, dim: int | Sequence[int], device: torch.device, *arguments
 
 
 def pack(struct: Any, **fields: Any) -> Any:
-    """An instance of a Warp struct whose arrays are views of the given tensors."""
+    """Returns an instance of a Warp struct whose arrays are views of the given tensors."""
     instance = struct()
     for name, variable in struct.vars.items():
         setattr(instance, name, _view(fields[name], variable.type))

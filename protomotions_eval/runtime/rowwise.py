@@ -24,7 +24,7 @@ Tensors = Sequence[torch.Tensor]
 
 @contextmanager
 def fixed_arithmetic(device: torch.device) -> Iterator[None]:
-    """Plain float32, without gradients, whatever the trainer has switched on."""
+    """Computes in plain float32 without gradients, whatever precision or autocast the trainer has switched on."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
     with ExitStack() as undo, torch.no_grad(), torch.autocast(device.type, enabled=False):
         if device.type == "cuda":
@@ -40,7 +40,7 @@ def fixed_arithmetic(device: torch.device) -> Iterator[None]:
 class RowwiseCall:
     """Writes `function(*inputs)` into `outputs`. All tensors are [envs, ...]. Call it inside `fixed_arithmetic`.
 
-    A function whose `pads_itself` is set, as a server's, is spared the padding.
+    Inputs are padded to whole blocks of rows, unless the function has a true `pads_itself`, as a remote policy does.
 
     Attributes:
         repeatable: False once the function is seen to round a row differently by its place in the batch.
@@ -62,7 +62,7 @@ class RowwiseCall:
 
     def __call__(self) -> None:
         if self._capturable is None:
-            self._capturable = self._examine()
+            self._capturable = self._check_function()
         if self._capturable:
             self._run()
         else:
@@ -86,8 +86,8 @@ class RowwiseCall:
             for output, result in zip(self._outputs, results, strict=True):
                 output[rows] = result[: len(output) - start]
 
-    def _examine(self) -> bool:
-        """Checks, on real inputs, what scores rely on. Returns whether a CUDA graph can hold the function."""
+    def _check_function(self) -> bool:
+        """Checks the output shapes and that rows are independent. Returns whether the function can be captured."""
         rows = torch.arange(self._rows, device=self._inputs[0].device) % len(self._inputs[0])
         for padded, tensor in zip(self._padded, self._inputs, strict=True):
             padded[:] = tensor[0]  # Padding is real data, so the function never meets a zero quaternion.
@@ -126,5 +126,5 @@ def _workers(count: int) -> ThreadPoolExecutor:
 
 
 def fixed_blocks(rows: int, size: int) -> tuple[torch.Tensor, ...]:
-    """Indices [size] that cover the rows in order. The last block is filled up with the last row."""
+    """Returns blocks of `size` indices that cover the rows in order. The last block is padded with the last row."""
     return torch.arange(-(-rows // size) * size).clamp(max=rows - 1).split(size)

@@ -1,4 +1,4 @@
-"""The one way in which state is given up and taken back."""
+"""Saving and restoring per-env state."""
 
 from abc import ABC, abstractmethod
 
@@ -8,8 +8,8 @@ State = dict[str, torch.Tensor]
 Rows = torch.Tensor | slice
 
 makes_state = torch.inference_mode(False)
-"""Decorates what makes lasting tensors. Those from a caller's inference mode could change only in that mode, and never
-on our own threads."""
+"""Decorates a function that creates long-lived tensors. If they were created in a caller's inference mode, they could
+not be changed in place outside that mode or on another thread."""
 
 
 class Stateful(ABC):
@@ -17,7 +17,7 @@ class Stateful(ABC):
 
     @abstractmethod
     def live_state(self) -> State:
-        """The tensors themselves, each [envs, ...]. Together they decide everything that happens next."""
+        """Returns the state tensors without copying them, each [envs, ...]. They determine every later step."""
 
     def save_state(self, rows: Rows = slice(None)) -> State:
         return {name: tensor[rows].clone() for name, tensor in self.live_state().items()}
@@ -29,7 +29,7 @@ class Stateful(ABC):
 
 
 def nested(**parts: Stateful) -> State:
-    """The live state of several parts, under dotted names."""
+    """Returns the live state of several parts under dotted names."""
     return prefixed(**{name: part.live_state() for name, part in parts.items()})
 
 
@@ -38,5 +38,5 @@ def prefixed(**sections: State) -> State:
 
 
 def section(state: State, prefix: str) -> State:
-    """The inverse of `prefixed`, for one prefix."""
+    """Returns the tensors under one prefix, with the prefix removed. It undoes `prefixed`."""
     return {name.removeprefix(f"{prefix}."): tensor for name, tensor in state.items() if name.startswith(f"{prefix}.")}

@@ -1,4 +1,4 @@
-"""The base of every config: validated, read from YAML, open to overrides and closed to unknown keys."""
+"""The base class of every config, and the reading of YAML settings."""
 
 import difflib
 from collections import ChainMap
@@ -24,7 +24,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_texts(value: Any) -> Any:
-    """In Python a name may be a number or a path. What cannot be a name is left for pydantic to refuse."""
+    """Converts names that were given as numbers or paths to text. Other values are left for pydantic to refuse."""
     names = _as_list(value)
     return names and [name if isinstance(name, dict | list | None) else str(name) for name in names]
 
@@ -34,11 +34,13 @@ def _split_at_commas(value: Any) -> Any:
     return None if value is None else [part for group in groups for part in group]
 
 
-# Ways to give a list. One item alone always does. Only paths and names may hold a comma.
+# Validators for list keys. Each accepts a single item as a list of one. Only `CommaSeparated` splits text at commas.
 OneOrMore, OneOrMoreNames, CommaSeparated = map(BeforeValidator, (_as_list, _as_texts, _split_at_commas))
 
 
 class Config(BaseModel):
+    """Validated, immutable settings that refuse unknown keys. A field's docstring is also the help of its flag."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
     former_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -46,7 +48,7 @@ class Config(BaseModel):
 
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
-        """The file's settings with the overrides on top. A dotted key, such as `room.contacts`, reaches inside."""
+        """Reads a YAML file and applies the overrides. A dotted key, such as `room.contacts`, sets a nested key."""
         settings = {} if file is None else read_yaml(file, typed=False)
         for key, value in (overrides or {}).items():
             settings = _with_override(settings, key.split("."), value)
@@ -58,7 +60,7 @@ class Config(BaseModel):
             raise InputError(("" if file is None or overridden else f"{file}: ") + explain(error)) from None
 
     def resuming(self, stored: Mapping[str, Any]) -> Self:
-        """The settings for a folder whose earlier scores were taken with the `stored` ones, given as JSON.
+        """Returns the settings for resuming a folder whose earlier scores used the `stored` settings, given as JSON.
 
         Where the folder has a former default, or lacks the key, and the user has not set that key, the former default
         stays. `stored` is empty for a new folder.
@@ -71,7 +73,7 @@ class Config(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_numbers(cls, value: Any, info: Any) -> Any:
-        """YAML's scalars arrive as text, so that a name such as `010` is kept. Only numeric keys make numbers of it."""
+        """Parses the values of numeric keys. YAML scalars arrive as text, so that a name such as `010` is kept."""
         if not isinstance(value, str | list) or not _takes_numbers(cls.model_fields[info.field_name].annotation):
             return value
         return [_as_number(item) for item in value] if isinstance(value, list) else _as_number(value)
@@ -93,19 +95,19 @@ class Config(BaseModel):
 
 
 def explain(error: ValidationError) -> str:
-    """Pydantic's report on one line."""
+    """Formats pydantic's validation errors on one line."""
     problems = [(".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")) for item in error.errors()]
     return "; ".join(f"{key}: {problem}" if key else problem for key, problem in problems)
 
 
 def parse_yaml(text: str | bytes, origin: str | Path, *, typed: bool = False) -> Any:
-    """`load_yaml`, with errors that name where the text came from."""
+    """Parses YAML text. Errors name `origin`, where the text came from."""
     with error_context(origin):
         return load_yaml(text, typed=typed)
 
 
 def read_yaml(file: str | Path, *, typed: bool = True) -> dict[str, Any]:
-    """A file of settings. Those that go to a `Config` must be read with `typed=False`, which keeps names as written."""
+    """Reads a YAML mapping. Settings for a `Config` need `typed=False`, which keeps scalars as they are written."""
     file = user_path(file)
     if not file.is_file():
         raise InputError(f"{file}: no such file; check the path")
@@ -122,7 +124,7 @@ def _takes_numbers(annotation: Any) -> bool:
 
 
 def _as_number(value: Any) -> Any:
-    """`010` is 10, as it is in a flag. Text that is no number is left for the key's own validators."""
+    """Parses a number as a flag does, so `010` is 10. Other text is left for the key's own validators."""
     for parse in (int, partial(int, base=0), float) if isinstance(value, str) else ():
         with suppress(ValueError):
             return parse(value)

@@ -1,15 +1,13 @@
 """What a command reports when it ends early: the cause, the state of its files, and its exit status."""
 
 import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 
 exit_status: ContextVar[int] = ContextVar("exit_status", default=0)
-"""The command line sets it. An exit handler that ends the process itself, as Isaac Sim's does, must pass it on."""
+"""The command's exit status, for an exit handler that ends the process itself, as Isaac Sim's does."""
 
-# safetensors, torch, CUDA and Warp tell these only in their messages.
+# safetensors, torch, CUDA and Warp report a full disk or memory only in the text of their errors.
 _NO_SPACE = re.compile("No space left|quota exceeded|File too large")
 _NO_MEMORY = re.compile("out of memory|Failed to allocate|can't allocate memory|ALLOC_FAILED")
 
@@ -19,12 +17,12 @@ def nothing_replaced() -> str:
 
 
 state_on_disk: ContextVar[Callable[[], str]] = ContextVar("state_on_disk", default=nothing_replaced)
-"""Whoever replaces a result sets it. It is no note on the error, which may come long after the replacing."""
+"""Returns the sentence about the files on disk that ends an error message. Code that replaces a result sets it."""
 
 
 def shortage_behind(error: BaseException | None) -> str | None:
-    """What ran out, and the fix. Libraries raise errors of their own over the first, so those behind it count too."""
-    seen = []  # An error that is raised again can lie behind itself.
+    """Returns a message with the fix if the error or one of its causes is a full disk or a lack of memory."""
+    seen = []  # A re-raised error can be among its own causes.
     while error is not None and error not in seen:
         seen.append(error)
         if isinstance(error, OSError) and _NO_SPACE.search(str(error)):
@@ -34,14 +32,3 @@ def shortage_behind(error: BaseException | None) -> str | None:
             return f"out of memory ({cause}); lower --num-envs or give fewer clips"
         error = error.__cause__ or error.__context__
     return None
-
-
-@contextmanager
-def shortages_told_once() -> Iterator[None]:
-    """TensorBoard's thread would print its error, which the main thread's next write then raises again."""
-    report = threading.excepthook
-    threading.excepthook = lambda ended: None if shortage_behind(ended.exc_value) else report(ended)
-    try:
-        yield
-    finally:
-        threading.excepthook = report

@@ -1,35 +1,32 @@
-"""Ctrl-C, which Python raises between any two lines of the main thread, and SIGTERM."""
+"""Defers Ctrl-C and SIGTERM to points at which work can stop without leaving anything half done."""
 
-import _thread
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-_RETRY_SECONDS = 0.02
 _SECOND_PRESS_SECONDS = 1.0  # Wrappers such as `timeout` and `uv run` can deliver one Ctrl-C twice.
 
 
 class Interrupted(KeyboardInterrupt):
-    """A Ctrl-C that was deferred until the work could stop in good order."""
+    """A Ctrl-C that was deferred until the work could stop safely."""
 
 
 class Terminated(SystemExit):
-    """A SIGTERM that was deferred likewise. Its status is the one that a shell gives to a process that this ends."""
+    """A SIGTERM that was deferred until the work could stop safely. Its exit status is the shell's usual 143."""
 
     def __init__(self) -> None:
         super().__init__(128 + signal.SIGTERM)
 
 
 class StopRequest:
-    """A signal handler that only takes note. A second Ctrl-C is raised at once.
+    """A signal handler that records the signal for later. A second Ctrl-C is raised at once.
 
     Attributes:
-        number: The first signal that has come, or 0.
+        number: The first signal that was received, or 0.
     """
 
     def __init__(self) -> None:
@@ -42,7 +39,7 @@ class StopRequest:
             return
         if self._first_press is None:
             self._first_press = time.monotonic()
-            if os.isatty(2):  # Not through `sys.stderr`, whose lock the interrupted code may hold.
+            if os.isatty(2):  # `sys.stderr` is avoided, since the interrupted code may hold its lock.
                 os.write(2, b"\nStopping once the work is saved. Press Ctrl-C again to stop at once.\n")
         elif time.monotonic() - self._first_press > _SECOND_PRESS_SECONDS:
             raise KeyboardInterrupt
@@ -55,7 +52,7 @@ class StopRequest:
 
 @contextmanager
 def stops_deferred(*numbers: signal.Signals) -> Iterator[StopRequest]:
-    """For long work that looks at the request between its steps. A signal takes effect when the block has ended.
+    """Defers these signals to the end of the block. Long work polls the yielded request between its steps.
 
     Nested blocks share one request. A signal that the process was told to ignore stays ignored.
     """
@@ -71,10 +68,10 @@ def stops_deferred(*numbers: signal.Signals) -> Iterator[StopRequest]:
 
 @contextmanager
 def ctrl_c_held() -> Iterator[None]:
-    """For short work that must not be left half done. A Ctrl-C takes effect when the block has ended."""
+    """Defers Ctrl-C to the end of the block, for short work that must not be left half done."""
     presses: list[int] = []
     try:
-        with _noting(presses, pass_on=False):
+        with _recording_ctrl_c(presses, pass_on=False):
             yield
     finally:
         if presses:
@@ -82,45 +79,32 @@ def ctrl_c_held() -> Iterator[None]:
 
 
 @contextmanager
-def ctrl_c_heard() -> Iterator[None]:
-    """Ends the block with KeyboardInterrupt even if a library makes another error of it, or Python drops it.
-
-    An extension that is being imported makes an ImportError of it. Python drops one that is raised in `__del__`.
-    """
+def ctrl_c_unwrapped() -> Iterator[None]:
+    """Turns an error that follows a Ctrl-C back into KeyboardInterrupt, such as the ImportError of a C extension."""
     presses: list[int] = []
-    report = sys.unraisablehook
-
-    def press_again(dropped: "sys.UnraisableHookArgs") -> None:
-        if dropped.exc_type is KeyboardInterrupt:
-            threading.Timer(_RETRY_SECONDS, _thread.interrupt_main).start()  # At once, it would land in this hook.
-        else:
-            report(dropped)
-
-    sys.unraisablehook = press_again
     try:
-        with _noting(presses, pass_on=True):
+        with _recording_ctrl_c(presses, pass_on=True):
             yield
     except Exception as error:
         if not presses:
             raise
         raise KeyboardInterrupt from error
-    finally:
-        sys.unraisablehook = report
 
 
 @contextmanager
-def _noting(presses: list[int], pass_on: bool) -> Iterator[None]:
+def _recording_ctrl_c(presses: list[int], pass_on: bool) -> Iterator[None]:
+    """Appends each Ctrl-C to `presses`. It does nothing where Python raises no KeyboardInterrupt."""
     handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():  # Nothing is raised here.
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    def note(number: int, frame: FrameType | None) -> None:
+    def record(number: int, frame: FrameType | None) -> None:
         presses.append(number)
         if pass_on:
             handler(number, frame)
 
-    signal.signal(signal.SIGINT, note)
+    signal.signal(signal.SIGINT, record)
     try:
         yield
     finally:
