@@ -19,6 +19,8 @@ import protomotions_eval as pe
 from protomotions_eval.results.stored import load_summary
 from tests.support.sweep_helpers import HANG, KILL, RAISE, all_rows, stamps, sweep, write_checkpoint, write_inputs
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 HEAD = """
 import sys, ray
@@ -29,7 +31,7 @@ with local_cluster():
 """
 PRESSING = """
 import os, signal, threading, time
-from tests.sweep_helpers import sweep
+from tests.support.sweep_helpers import sweep
 def press():
     while True:
         os.killpg(0, signal.SIGINT)
@@ -39,20 +41,12 @@ threading.Thread(target=press, daemon=True).start()
 assert sweep(retries=0).errors == {}
 os._exit(0)
 """
-# As on a busy machine: loky's feeder thread ends late, and the process exits while that frees a semaphore.
-LATE_FEEDER = """
-import importlib, threading, time
-from joblib.externals.loky.backend.queues import Queue
-from tests.sweep_helpers import sweep
-locks = importlib.import_module("joblib.externals.loky.backend.synchronize")
-feed, unlink = Queue._feed, locks.sem_unlink
-Queue._feed = staticmethod(lambda *arguments: (feed(*arguments), time.sleep(0.1)))
-def unlink_slowly(name):
-    unlink(name)
-    time.sleep(60 if threading.current_thread().name == "QueueFeederThread" else 0)
-locks.sem_unlink = unlink_slowly
-assert sweep().errors == {}
-time.sleep(0.3)
+SCRIPT = """
+import protomotions_eval as pe
+from tests.support.sweep_helpers import SETTINGS
+open("starts", "a").write("x")
+metrics = {"first_action": lambda state: state.action[:, 0]}
+assert pe.run_sweep("first.onnx", "clips", out="out", custom_metrics=metrics, **SETTINGS).errors == {}
 """
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -138,20 +132,38 @@ def test_a_worker_leaves_ctrl_c_to_the_driver_from_its_start():
     assert finished.returncode == 0 and "Traceback" not in finished.stderr
 
 
-def test_no_warning_of_leaks_follows_a_sweeps_last_line():
-    finished = subprocess.run([sys.executable, "-c", LATE_FEEDER], capture_output=True, text=True)
-    assert (finished.returncode, finished.stderr) == (0, "")
+def test_a_script_without_a_main_guard_runs_once_with_a_lambda_metric_and_ends_quietly():
+    Path("script.py").write_text(SCRIPT)
+    finished = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr, Path("starts").read_text()) == (0, "", "x")
+    assert all(b"first_action" in rows for rows in all_rows("out").values())
+
+
+def test_a_running_isaac_scene_is_refused():
+    with pytest.raises(pe.InputError, match="isaac_scene: a sweep's workers are other processes"):
+        sweep(isaac_scene=object())
+
+
+@on_linux
+def test_ctrl_c_stops_a_sweep_and_its_busy_worker():
+    Path("hold").touch()
+    code = "from tests.support.sweep_helpers import sweep; sweep()"
+    with python(code, stderr=subprocess.DEVNULL, process_group=0) as driver:
+        wait_for(lambda: is_written("held"), driver)
+        os.killpg(driver.pid, signal.SIGINT)
+    assert driver.returncode == -signal.SIGINT
+    assert not command_line(Path("held").read_text())
 
 
 def test_a_checkpoint_that_hangs_is_given_up():
     result = sweep([write_checkpoint("hangs.onnx", 0, HANG)], timeout=2, retries=0)
-    assert result.errors == {"hangs": "it passed the timeout of 2 s"}
+    assert result.errors == {"hangs": "it exceeded the timeout of 2 s"}
 
 
 @on_linux
 def test_a_killed_sweep_leaves_no_worker_and_resumes_and_a_second_one_is_kept_out(persistent):
     Path("hold").touch()
-    with python("from tests.sweep_helpers import sweep; sweep()", stderr=subprocess.DEVNULL) as first:
+    with python("from tests.support.sweep_helpers import sweep; sweep()", stderr=subprocess.DEVNULL) as first:
         wait_for(lambda: is_written("held") and len(list(Path("out").glob("first/*/*/summary.json"))) == 2, first)
         with pytest.raises(pe.InputError, match="another sweep is writing here"):
             sweep()
@@ -172,7 +184,8 @@ def test_two_ray_workers_give_the_persistent_workers_rows(cluster, persistent):
 
 def test_two_ray_workers_work_at_once_and_a_killed_ones_share_is_redone(cluster, persistent):
     Path("hold").touch()
-    code = "from tests.sweep_helpers import sweep; sweep({'second': 'second.onnx', 'first': 'first.onnx'}, workers=2)"
+    code = "from tests.support.sweep_helpers import sweep\n"
+    code += "sweep({'second': 'second.onnx', 'first': 'first.onnx'}, workers=2)"
     with Path("log").open("w") as log, python(code, stderr=log) as process:
         # One worker is held in the middle of its share while the other does the rest.
         wait_for(lambda: is_written("held") and len(list(Path("out").glob("first/*/*/summary.json"))) == 2, process)
@@ -182,12 +195,27 @@ def test_two_ray_workers_work_at_once_and_a_killed_ones_share_is_redone(cluster,
     assert all_rows("out") == all_rows(persistent / "out")
 
 
-def test_a_worker_and_a_driver_import_only_what_they_need():
+def test_a_sweep_of_trackers_does_not_import_mujoco_warp_in_the_driver():
     code = (
-        "import sys, protomotions_eval.workflows.sweep.process; assert 'torch' not in sys.modules;"
-        "import protomotions_eval.workflows.sweep.driver; assert 'mujoco_warp' not in sys.modules"
+        "import sys, protomotions_eval.cli as cli, protomotions_eval.workflows.sweep.driver;"
+        "assert cli.main(['sweep', '--out', 'out']) == 2; assert 'mujoco_warp' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ray_is_started_only_with_its_dashboard_and_outside_addresses_off(cluster, monkeypatch):
+    node, constants = cluster.ray._private.node.Node, cluster.ray._private.ray_constants
+    before, started = (node.start_api_server, constants.ENABLE_RAY_CLUSTER, dict(os.environ)), []
+    monkeypatch.setattr(cluster.ray, "init", lambda *arguments, **keywords: started.append(keywords))
+    with cluster.local_cluster():
+        assert node.start_api_server is not before[0] and constants.ENABLE_RAY_CLUSTER is False
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert (node.start_api_server, constants.ENABLE_RAY_CLUSTER, dict(os.environ)) == before
+
+    monkeypatch.delattr(node, "start_api_server")
+    with pytest.raises(AttributeError), cluster.local_cluster():
+        pass
+    assert [keywords["include_dashboard"] for keywords in started] == [False]
 
 
 def test_without_ray_the_message_names_the_extra(monkeypatch):
@@ -241,7 +269,7 @@ def head_processes(psutil, head):
 )
 def test_all_workers_fit_on_the_cluster_at_once(cluster, machines, asked):
     gpus = sum(count for _, count in machines)
-    shares = cluster.share_out([{"CPU": cpus, "GPU": count} for cpus, count in machines], asked, gpus > 0)
+    shares = cluster.divide_resources([{"CPU": cpus, "GPU": count} for cpus, count in machines], asked, gpus > 0)
     by_cpu = [int(cpus / shares.cpus + 1e-9) for cpus, _ in machines]
     by_gpu = [count * int(1 / shares.gpus + 1e-9) for _, count in machines] if gpus else by_cpu
     assert sum(map(min, by_cpu, by_gpu)) >= shares.workers == (asked or gpus or len(machines))

@@ -22,15 +22,14 @@ from protomotions_eval.workflows.sweep.folder import SweepFolder
 from protomotions_eval.workflows.sweep.target import Identity, Inputs, SweepTarget, contract_digest
 from protomotions_eval.workflows.task import TaskScorer
 
-_FULL_BATCH = 1024  # Envs with cameras.
+_FULL_BATCH = 1024  # The default number of envs with cameras.
 
 
 class TaskSweepConfig(SweepKeys, TaskConfig):
     """Every key of `sweep --task`."""
 
     modes: Annotated[tuple[TaskMode, ...] | None, CommaSeparated] = Field(None, min_length=1)
-    """None: `mode` alone."""
-    isaac_scene: None = None
+    """The task's modes that each policy is scored in, as names or YAML files. None: only `mode`."""
 
 
 class CameraPolicies(SweepTarget):
@@ -43,11 +42,11 @@ class CameraPolicies(SweepTarget):
         self.trials = [TaskTrial(mode=mode, seed=seed) for mode in modes for seed in seeds]
         files = {key: type(file)(locate(file)) for key in ("tracker", "decoder") if (file := getattr(config, key))}
         self.config = config.model_copy(update=files | {"contract": locate_contract(config.contract)})
-        # The driver needs no GPU.
-        self._low_level = _low_level(TaskScorer(self.config.model_copy(update={"device": "cpu"})))
+        # This scorer only identifies the tracker and robot, so it stays off the GPU.
+        self._tracker_identity = _tracker_identity(TaskScorer(self.config.model_copy(update={"device": "cpu"})))
 
     def settings(self) -> dict[str, Any]:
-        return self.config.decisive(but={"tracker", "decoder", "media"}) | self._low_level
+        return self.config.result_settings(exclude={"tracker", "decoder", "media"}) | self._tracker_identity
 
     def read_inputs(self, control_fps: float) -> Inputs:
         return Inputs(None, "", self.config.episodes)
@@ -60,7 +59,7 @@ class CameraPolicies(SweepTarget):
         )
         if is_url(place) and not policy.digest and not any(it.startswith(f"{label}=") for it in config.checkpoints):
             raise InputError(f"{place}: the server does not say which model it hosts; name that with LABEL=URL")
-        # Its image size decides which simulator it needs.
+        # Policies with the same image size can share a simulator.
         identity = Identity(policy.digest or place, str(policy.image_size), FPS)
         return policy, identity._replace(max_envs=policy.max_envs or config.num_envs or _FULL_BATCH)
 
@@ -69,7 +68,7 @@ class CameraPolicies(SweepTarget):
 
     def make_scorer(self, content: None, trials: Sequence[TaskTrial], on_progress: Any) -> TaskScorer:
         scorer = TaskScorer(self.config, trials, on_progress)
-        if _low_level(scorer) != self._low_level:
+        if _tracker_identity(scorer) != self._tracker_identity:
             raise InputError(f"{scorer.tracker.source}: it changed during the sweep; use a copy of it")
         return scorer
 
@@ -78,7 +77,7 @@ class CameraPolicies(SweepTarget):
             scorer.save(result, folder)
 
 
-def _low_level(scorer: TaskScorer) -> dict[str, Any]:
+def _tracker_identity(scorer: TaskScorer) -> dict[str, Any]:
     return {
         "tracker": f"{scorer.tracker.digest()} {contract_digest(scorer.tracker.contract)}",
         "robot": scorer.task.embodiment.robot.identity,

@@ -3,13 +3,13 @@
 import logging
 import math
 import os
+import pkgutil
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 from urllib.parse import urlsplit
 
 from motion_lib.errors import InputError
@@ -27,14 +27,15 @@ _CONNECT_TIMEOUT = 10.0  # s
 
 
 class Shares(NamedTuple):
+    """The number of workers, and the CPUs and GPUs that each one reserves."""
+
     workers: int
     cpus: float
-    """Of each worker."""
     gpus: float
 
 
 class _Actor:
-    """Requests come as bytes: Ray would hand over arrays read-only, and torch does not take those."""
+    """Takes requests as bytes, because Ray would deliver arrays read-only, which torch does not accept."""
 
     def __init__(self, target: SweepTarget, threads: int) -> None:
         target.config = target.config.model_copy(update={"threads": target.config.threads or threads})
@@ -53,7 +54,7 @@ class RayWorker:
         return self._actor.answer.remote(cloudpickle.dumps(request)).future()
 
     def explain(self, error: BaseException) -> str:
-        """Ray names the actor at length, and the cause last."""
+        """Keeps the last line of Ray's long message, which holds the cause."""
         return f"{type(error).__name__}: {str(error).strip().splitlines()[-1]:.300}"
 
     def stop(self) -> None:
@@ -62,7 +63,7 @@ class RayWorker:
 
 @contextmanager
 def ray_workers(target: SweepTarget) -> Iterator[tuple[Callable[[], RayWorker], int]]:
-    """Yields how to start a worker, and how many to keep. A connection that the caller has made is used and left."""
+    """Yields a function that starts a worker, and the number of workers. A caller's own Ray connection stays open."""
     config = target.config
     if ":" in (config.device or ""):
         raise InputError(f"Ray hands out the GPUs, so {config.device} cannot be; use CUDA_VISIBLE_DEVICES to choose")
@@ -74,43 +75,53 @@ def ray_workers(target: SweepTarget) -> Iterator[tuple[Callable[[], RayWorker], 
         on_gpu = config.sim != "mujoco" and config.device != "cpu" and any(it.get("GPU") for it in machines)
         if config.device == "cuda" and not on_gpu:
             raise InputError("Ray has no GPU for this simulator; use --device cpu, or a cluster with GPUs")
-        shares = share_out(machines, config.workers, on_gpu)
+        shares = divide_resources(machines, config.workers, on_gpu)
         yield partial(RayWorker, target, shares), shares.workers
 
 
-def share_out(machines: Sequence[Mapping[str, float]], workers: int | None, on_gpu: bool) -> Shares:
-    """Equal shares, as large as lets all workers start at once. A GPU's worker takes one CPU at most."""
+def divide_resources(machines: Sequence[Mapping[str, float]], workers: int | None, on_gpu: bool) -> Shares:
+    """Returns the largest equal shares with which all workers can start at once. A GPU worker gets at most one CPU."""
     usable = [it for it in machines if it.get("CPU") and (it.get("GPU") or not on_gpu)]
     if not usable:
         raise InputError("the Ray cluster has no machine with a CPU to run on; start its workers first")
-    places = [int(it["GPU"]) if on_gpu else 1 for it in usable]
-    workers = workers or sum(places)
-    in_each_place = math.ceil(workers / sum(places))
-    cpus = min(it["CPU"] / (count * in_each_place) for it, count in zip(usable, places, strict=True))
-    return Shares(workers, _grain(min(cpus, 1) if on_gpu else cpus), _grain(1 / in_each_place) if on_gpu else 0)
+    slots = [int(it["GPU"]) if on_gpu else 1 for it in usable]
+    workers = workers or sum(slots)
+    per_slot = math.ceil(workers / sum(slots))
+    cpus = min(it["CPU"] / (count * per_slot) for it, count in zip(usable, slots, strict=True))
+    return Shares(workers, _round_down(min(cpus, 1) if on_gpu else cpus), _round_down(1 / per_slot) if on_gpu else 0)
 
 
-def _grain(share: float) -> float:
-    """Ray takes whole numbers, and below 1 it counts ten-thousandths."""
+def _round_down(share: float) -> float:
+    """Rounds to an amount that Ray accepts: a whole number or, below 1, a multiple of 0.0001."""
     return math.floor(share) or math.floor(share * 10_000) / 10_000
 
 
 @contextmanager
 def local_cluster() -> Iterator[None]:
-    """A cluster that listens on loopback alone and contacts nothing outside. Ray has no option for either.
+    """Runs a cluster that listens only on loopback and contacts nothing outside. Ray has no option for either.
 
-    It binds to every interface unless clusters are off, as they are on macOS and Windows. And even with the dashboard
+    Ray binds to every interface unless clusters are off, as they are on macOS and Windows. And even with the dashboard
     and usage reporting off, the dashboard's process starts and asks three clouds' metadata services where it is.
     """
-    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        os.environ.pop(URL_VARIABLE, None)  # Ray's processes have no use for the secret.
+    with ExitStack() as undo:
+        undo.callback(_set_environment, dict(os.environ))
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        os.environ.pop(URL_VARIABLE, None)  # Ray's processes do not need the webhook's secret.
+        for owner_name, name, replacement in (
+            ("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
+            ("ray._private.node:Node", "start_api_server", lambda *arguments, **keywords: None),
+        ):
+            owner = pkgutil.resolve_name(owner_name)
+            # If Ray has renamed the attribute, `getattr` raises, so Ray never starts without the replacement.
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
         with _connection("local", include_dashboard=False):
             yield
+
+
+def _set_environment(variables: Mapping[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
 
 
 @contextmanager

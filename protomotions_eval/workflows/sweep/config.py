@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from motion_lib.errors import InputError
 from motion_lib.paths import distinct_names, user_path
@@ -18,21 +18,11 @@ from protomotions_eval.utils.config import CommaSeparated, Config
 from protomotions_eval.utils.files import is_url
 
 MAX_RUNS, MAX_SEEDS = 100_000, 1000
-# They change only the time taken, or results are held to what they lead to: the engine, a mode's ranges, a contract.
-_INCIDENTAL_KEYS = {
-    "num_envs",
-    "threads",
-    "shrink",
-    "sim",
-    "device",
-    "mode",
-    "modes",
-    "seed",
-    "contract",
-    "isaac_scene",
-}
 _PLURALS = {"mode": "modes", "seed": "seeds"}
-
+# These keys change only the time taken.
+_SPEED_KEYS = {"num_envs", "threads", "shrink"}
+# A run stores what these keys resolve to instead: its engine, its mode's ranges, its seed and its contract's digest.
+_RESOLVED_KEYS = {"sim", "device", "mode", "modes", "seed", "contract"}
 
 _Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -42,7 +32,7 @@ _LABEL = re.compile(rf"\w[\w.+-]{{0,{_MAX_LABEL - 1}}}(?<!\.json)(?<!\.html)(?<!
 
 
 def _as_checkpoints(value: Any) -> Any:
-    """A mapping stands for `LABEL=PATH` texts, and one path for a list of one."""
+    """Converts a mapping to `LABEL=PATH` texts, and a single path to a list of one."""
     if isinstance(value, dict):
         return [f"{label}={place}" for label, place in value.items()]
     if isinstance(value, str | Path):
@@ -51,24 +41,24 @@ def _as_checkpoints(value: Any) -> Any:
 
 
 class SweepKeys(Config):
-    """A base for the config of one run, which must add `modes`."""
+    """The keys that every sweep has. A subclass also extends the config of one run, and adds `modes`."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     checkpoints: Annotated[tuple[str, ...], BeforeValidator(_as_checkpoints)] = ()
-    """Each is `PATH` or `LABEL=PATH`. A mapping from label to path does as well."""
+    """The checkpoints, each as `PATH` or `LABEL=PATH`, or a mapping from label to path."""
     root: Path | None = None
-    """The folder in which `glob` looks. None: the working directory."""
+    """The folder that `glob` searches. None: the working directory."""
     glob: str | None = None
-    """A pattern for more checkpoints, such as `*/model_*.pt`. `**` reaches into all folders."""
+    """A pattern for more checkpoints, such as `*/model_*.pt`. `**` matches any depth of folders."""
     seeds: Annotated[tuple[_Seed, ...] | None, CommaSeparated] = Field(None, min_length=1, max_length=MAX_SEEDS)
-    """None: `seed` alone."""
+    """The seeds that each checkpoint is scored with. None: only `seed`, which is 0 unless set."""
     fresh_process: bool = False
     """Whether each run gets a process of its own. It changes the time taken and no result."""
     workers: PositiveInt | None = Field(None, le=1024)
-    """More than one run on Ray. None: one, or on Ray one for each GPU, or for each machine if none is used."""
+    """The number of workers. Two or more use Ray. None: one, or with `ray` one per GPU (per machine on CPUs)."""
     ray: str | None = None
-    """`local` starts a Ray cluster on this machine. Anything else is the address of one."""
+    """The address of a Ray cluster to run on, or `local` to start one on this machine."""
     retries: int = Field(2, ge=0, le=100)
     """How often runs are started again after their worker crashed or was lost."""
     timeout: PositiveFloat | None = None
@@ -87,9 +77,15 @@ class SweepKeys(Config):
     def uses_ray(self) -> bool:
         return self.ray is not None or (self.workers or 1) > 1
 
-    def decisive(self, but: Collection[str]) -> dict[str, Any]:
-        """As JSON, the settings that must stay the same for results to share a folder."""
-        return self.model_dump(mode="json", exclude={*SweepKeys.model_fields, *_INCIDENTAL_KEYS, *but})
+    def result_settings(self, exclude: Collection[str]) -> dict[str, Any]:
+        """Returns, as JSON, the settings that must stay the same for results to share a folder."""
+        return self.model_dump(mode="json", exclude={*SweepKeys.model_fields, *_SPEED_KEYS, *_RESOLVED_KEYS, *exclude})
+
+    @field_validator("isaac_scene", check_fields=False)
+    @classmethod
+    def _refuse_live_scene(cls, scene: Any) -> None:
+        if scene is not None:
+            raise ValueError("a sweep's workers are other processes and cannot use a running scene; remove it")
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -102,10 +98,10 @@ class SweepKeys(Config):
 
 
 def locate(place: str | Path) -> str:
-    """A place that means the same to a worker in another directory.
+    """Returns an absolute path or a URL, which a worker in another directory can open.
 
-    Links stay, since a run's settings are looked for beside the link as well as beside its target. A URL that holds a
-    secret is refused.
+    Links are kept, since a run's settings are looked for beside the link as well as beside its target. A URL that holds
+    a secret is refused.
     """
     if is_url(place):
         return ",".join(Link(url).url for url in str(place).split(","))
@@ -117,16 +113,16 @@ def locate_contract(source: Path | None) -> Path | None:
 
 
 def natural_key(text: str) -> tuple[list[str | int], str]:
-    """Puts `model_900` before `model_1000`."""
+    """Returns a sort key that puts `model_900` before `model_1000`."""
     return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", text))], text
 
 
 def find_checkpoints(keys: SweepKeys, earlier: Mapping[str, str], names: Collection[str] = ()) -> dict[str, str]:
-    """Each checkpoint's place by its label: labelled ones as given, then the rest in natural order.
+    """Returns each checkpoint's path or URL by label: labelled ones in the given order, then the rest sorted.
 
     Args:
-        earlier: Places by label, from earlier sweeps into the folder. They keep their labels whatever is added.
-        names: Places that are no paths.
+        earlier: The checkpoints of earlier sweeps into the folder, by label. They keep their labels.
+        names: Built-in policies, such as `expert`, whose names must not be read as paths.
     """
     given = [(label, place if place in names else locate(place)) for label, place in map(_split, keys.checkpoints)]
     labelled = list(dict.fromkeys((label, place) for label, place in given if label is not None))
@@ -139,10 +135,10 @@ def find_checkpoints(keys: SweepKeys, earlier: Mapping[str, str], names: Collect
     taken = {label for label, _ in labelled}
     kept = {place: label for label, place in earlier.items() if place in wanted and label not in taken}
     places = sorted(wanted, key=natural_key)
-    # Labels that are settled take part, so that a newcomer of the same name gets a longer one.
-    wishes = [(kept.get(place, wanted[place]), (*PurePath(place).parent.parts, _stem(place))) for place in places]
-    settled = [(label, (*PurePath(place).parent.parts, label)) for label, place in labelled]
-    made = zip(places, distinct_names(wishes + settled), strict=False)
+    # Labels that are already fixed take part, so that a new checkpoint of the same name gets a longer label.
+    drafts = [(kept.get(place, wanted[place]), (*PurePath(place).parent.parts, _stem(place))) for place in places]
+    fixed = [(label, (*PurePath(place).parent.parts, label)) for label, place in labelled]
+    made = zip(places, distinct_names(drafts + fixed), strict=False)
     found = labelled + [(kept.get(place) or _as_label(name), place) for place, name in made]
 
     counts = Counter(label.casefold() for label, _ in found)
@@ -154,7 +150,7 @@ def find_checkpoints(keys: SweepKeys, earlier: Mapping[str, str], names: Collect
 
 
 def _split(text: str) -> tuple[str | None, str]:
-    """Lightning's files have names such as `epoch=3-step=900.ckpt`."""
+    """Splits `LABEL=PATH`, unless the whole text is a path, such as Lightning's `epoch=3-step=900.ckpt`."""
     label, equals, place = text.partition("=")
     if not equals or "/" in label or os.path.lexists(text):
         return None, text
@@ -162,7 +158,7 @@ def _split(text: str) -> tuple[str | None, str]:
 
 
 def _matches(keys: SweepKeys) -> dict[str, str]:
-    """The label that each match wants, by its place. It depends on no other match."""
+    """Returns the preferred label of each path that `glob` matches. It does not depend on the other matches."""
     if keys.glob is None:
         return {}
     root = Path(locate(keys.root or "."))

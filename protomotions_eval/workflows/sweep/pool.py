@@ -1,40 +1,39 @@
 """Hands calls to whichever worker is free, and replaces the workers that are lost."""
 
-import gc
 import logging
 import math
 import os
-import pickle
-import re
 import signal
+import subprocess
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import resource_tracker
-from typing import TYPE_CHECKING, Any, Protocol
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, Protocol
 
-# Unlike multiprocessing, loky neither runs the user's script again nor refuses a metric that is a lambda.
-from joblib.externals.loky import ProcessPoolExecutor, process_executor
-from joblib.externals.loky.backend.reduction import dumps
+import cloudpickle
 
 from motion_lib.errors import InputError
 from protomotions_eval.workflows.sweep.config import SweepKeys
-from protomotions_eval.workflows.sweep.target import Inputs
-from protomotions_eval.workflows.sweep.worker import Failure, Machine
-
-if TYPE_CHECKING:
-    from protomotions_eval.workflows.sweep.target import SweepTarget
-    from protomotions_eval.workflows.sweep.worker import Worker
-
+from protomotions_eval.workflows.sweep.target import Inputs, SweepTarget
+from protomotions_eval.workflows.sweep.worker import Failure, Machine, Worker
 
 _log = logging.getLogger(__name__)
 
-_worker: "Worker"
+_POLL_SECONDS = 0.5
+# The threshold is the command line's: collecting garbage while torch is imported would double the start-up time.
+_WORKER_MAIN = """
+import gc, sys
+gc.set_threshold(100_000)
+sys.path[:], sys.argv[1:] = sys.argv[1:], []
+from {module} import _serve
+_serve({descriptor}, {driver})
+"""
 
 
 class Remote(Protocol):
@@ -44,39 +43,43 @@ class Remote(Protocol):
         """Calls `Worker.answer`. The future fails only if the worker is lost."""
 
     def explain(self, error: BaseException) -> str:
-        """How it was lost, in a few words."""
+        """Says in a few words how the worker was lost."""
 
     def stop(self) -> None: ...
 
 
 @dataclass(eq=False)
 class Call:
-    """Of a `Worker` method, whose first argument is the label."""
+    """A call of a `Worker` method, whose first argument is the checkpoint's label."""
 
     method: str
     label: str
     arguments: Sequence[Any] = ()
     inputs: Inputs | None = None
     server: str | None = None
-    """Calls that name the same one never run at the same time."""
+    """The policy server that the call uses. Calls that use the same server never run at the same time."""
     crashes: int = 0
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Slot:
+    """A worker and the request that it is answering."""
+
     remote: Remote
     pending: Future | None = None
     call: Call | None = None
-    """None while the worker is only being asked whether it is there."""
+    """None while the worker is idle or only being pinged."""
     deadline: float = math.inf
     inputs: Inputs | None = None
 
-    def greet(self) -> None:
+    def ping(self) -> None:
         self.call, self.pending = None, self.remote.ask("machine", None)
 
 
 class WorkerPool:
-    """A call goes only to a worker that has just answered, so one that a cluster never starts holds up no work.
+    """Runs calls on up to `size` workers.
+
+    A call goes only to a worker that has answered, so a worker that a cluster never starts delays no work.
 
     Attributes:
         machine: What the workers run on, once one has answered.
@@ -86,7 +89,7 @@ class WorkerPool:
 
     def __init__(self, spawn: Callable[[], Remote], size: int, keys: SweepKeys) -> None:
         self.size, self._spawn, self._keys = size, spawn, keys
-        self._seats: list[_Seat] = []
+        self._slots: list[_Slot] = []
         self._failed_starts = 0
 
     def run(self, calls: Sequence[Call], fresh: bool = False) -> Iterator[tuple[Call, Any]]:
@@ -99,17 +102,17 @@ class WorkerPool:
             self.close()
         queue, failed = deque(calls), set()
         self._assign(queue)
-        while queue or any(seat.call for seat in self._seats):
-            seat = self._next_to_answer()
-            call, answer = seat.call, self._take_answer(seat)
+        while queue or any(slot.call for slot in self._slots):
+            slot = self._next_to_answer()
+            call, answer = slot.call, self._take_answer(slot)
             crashed = isinstance(answer, Failure) and answer.is_crash
             if crashed or (fresh and call):
-                self._seats.remove(seat)
-                seat.remote.stop()
+                self._slots.remove(slot)
+                slot.remote.stop()
             if crashed:
-                # Its machine may have taken idle workers along, and they would use up the call's retries.
-                for idle in (other for other in self._seats if other.pending is None):
-                    idle.greet()
+                # Idle workers may have died with the same machine, and would use up the call's retries.
+                for idle in (other for other in self._slots if other.pending is None):
+                    idle.ping()
             if call is None:
                 self._check_start(answer)
             elif crashed and call.crashes < self._keys.retries and call.label not in failed:
@@ -120,48 +123,48 @@ class WorkerPool:
             elif isinstance(answer, Failure):
                 failed.add(call.label)
                 queue = deque(other for other in queue if other.label != call.label)
-            self._assign(queue)  # Before the caller writes files, so that no worker waits for that.
+            self._assign(queue)  # Assign first, so that no worker idles while the caller writes files.
             if call is not None:
                 yield call, answer
 
     def close(self) -> None:
-        while self._seats:
-            self._seats.pop().remote.stop()
+        while self._slots:
+            self._slots.pop().remote.stop()
 
     def _assign(self, queue: deque[Call]) -> None:
-        for seat in self._seats:
-            if seat.pending is None and (call := self._take_call(queue)) is not None:
-                seat.call = call
-                news = None if call.inputs is seat.inputs else call.inputs
-                seat.inputs = call.inputs or seat.inputs
-                seat.deadline = time.monotonic() + (self._keys.timeout or math.inf)
-                seat.pending = seat.remote.ask(call.method, news, call.label, *call.arguments)
-        while len(self._seats) < min(self.size, len(queue) + sum(seat.call is not None for seat in self._seats)):
-            self._seats.append(_Seat(self._spawn()))
-            self._seats[-1].greet()
+        for slot in self._slots:
+            if slot.pending is None and (call := self._take_call(queue)) is not None:
+                slot.call = call
+                new_inputs = None if call.inputs is slot.inputs else call.inputs
+                slot.inputs = call.inputs or slot.inputs
+                slot.deadline = time.monotonic() + (self._keys.timeout or math.inf)
+                slot.pending = slot.remote.ask(call.method, new_inputs, call.label, *call.arguments)
+        while len(self._slots) < min(self.size, len(queue) + sum(slot.call is not None for slot in self._slots)):
+            self._slots.append(_Slot(self._spawn()))
+            self._slots[-1].ping()
 
     def _take_call(self, queue: deque[Call]) -> Call | None:
-        in_use = {seat.call.server for seat in self._seats if seat.call} - {None}
+        in_use = {slot.call.server for slot in self._slots if slot.call} - {None}
         call = next((call for call in queue if call.server not in in_use), None)
         if call is not None:
             queue.remove(call)
         return call
 
-    def _next_to_answer(self) -> _Seat:
-        """Or to pass its deadline."""
-        busy = {seat.pending: seat for seat in self._seats if seat.pending is not None}
-        urgent = min(busy.values(), key=lambda seat: seat.deadline)
-        patience = None if urgent.deadline == math.inf else max(urgent.deadline - time.monotonic(), 0)
-        done = wait(busy, patience, FIRST_COMPLETED).done
-        answered = (seat for future, seat in busy.items() if future in done)
-        return min(answered, key=lambda seat: seat.call is not None, default=urgent)  # Newcomers first.
+    def _next_to_answer(self) -> _Slot:
+        """Waits until a worker answers or its deadline expires. Answers to pings come first."""
+        busy = {slot.pending: slot for slot in self._slots if slot.pending is not None}
+        earliest = min(busy.values(), key=lambda slot: slot.deadline)
+        timeout = None if earliest.deadline == math.inf else max(earliest.deadline - time.monotonic(), 0)
+        done = wait(busy, timeout, FIRST_COMPLETED).done
+        answered = (slot for future, slot in busy.items() if future in done)
+        return min(answered, key=lambda slot: slot.call is not None, default=earliest)
 
-    def _take_answer(self, seat: _Seat) -> Any:
-        future, seat.pending, seat.call, seat.deadline = seat.pending, None, None, math.inf
+    def _take_answer(self, slot: _Slot) -> Any:
+        future, slot.pending, slot.call, slot.deadline = slot.pending, None, None, math.inf
         if future is None or not future.done():
-            return Failure(f"it passed the timeout of {self._keys.timeout:g} s", is_crash=True)
+            return Failure(f"it exceeded the timeout of {self._keys.timeout:g} s", is_crash=True)
         if (error := future.exception()) is not None:
-            return Failure(f"its worker was lost ({seat.remote.explain(error)})", is_crash=True)
+            return Failure(f"its worker was lost ({slot.remote.explain(error)})", is_crash=True)
         return future.result()
 
     def _check_start(self, answer: Machine | Failure) -> None:
@@ -182,59 +185,60 @@ class WorkerPool:
 
 
 class ProcessWorker:
-    def __init__(self, target: "SweepTarget") -> None:
-        self._executor = ProcessPoolExecutor(1, initializer=_begin, initargs=(bytes(dumps(target)), os.getpid()))
+    """A `Worker` in a child process.
+
+    Unlike a `multiprocessing.Process`, it does not run the user's script again, and it accepts a lambda as a metric.
+    """
+
+    def __init__(self, target: SweepTarget) -> None:
+        pickled = cloudpickle.dumps(target)
+        self._connection, child_end = Pipe()
+        code = _WORKER_MAIN.format(module=__name__, descriptor=child_end.fileno(), driver=os.getpid())
+        # The child inherits the blocked signal, so Ctrl-C reaches only the driver, which then stops its workers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            command = [sys.executable, "-X", "faulthandler", "-c", code, *sys.path]
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[child_end.fileno()])
+        finally:
+            child_end.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._thread = ThreadPoolExecutor(1, "sweep-worker")
+        self._thread.submit(self._connection.send_bytes, pickled)
 
     def ask(self, *request: Any) -> Future:
-        try:
-            with _deaf_children():  # The first request starts the process.
-                return self._executor.submit(_answer, *request)
-        except process_executor.BrokenProcessPool as error:  # It died while it had no work.
-            lost: Future = Future()
-            lost.set_exception(error)
-            return lost
+        return self._thread.submit(self._exchange, request)
 
     def explain(self, error: BaseException) -> str:
-        exit_code = re.search(r"exit codes of the workers are \{(.+)\}", str(error))
-        return exit_code[1] if exit_code else repr(error)
+        with suppress(subprocess.TimeoutExpired, ValueError):
+            status = self._process.wait(timeout=5)
+            return signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        return repr(error)
 
     def stop(self) -> None:
-        calls = self._executor._call_queue
-        self._executor.shutdown(kill_workers=True)
-        # loky does not wait for the daemon thread that feeds the worker. Cut off by our exit while it frees its
-        # semaphores, it would leave warnings of leaks. One that is stuck on the dead worker's pipe frees nothing.
-        if calls._thread is not None:
-            calls._thread.join(timeout=1)
+        self._process.kill()
+        self._process.wait()
+        self._thread.shutdown()
+        self._connection.close()
+
+    def _exchange(self, request: Sequence[Any]) -> Any:
+        self._connection.send_bytes(cloudpickle.dumps(request))
+        while not self._connection.poll(_POLL_SECONDS):
+            if self._process.poll() is not None:  # A process that the worker forked may keep the pipe open.
+                raise EOFError
+        return cloudpickle.loads(self._connection.recv_bytes())
 
 
-@contextmanager
-def _deaf_children() -> Iterator[None]:
-    """Covers the half second of imports before `_begin`, since a new process inherits the signals that are blocked."""
-    with ExitStack() as undo:
-        if os.name == "posix":
-            resource_tracker.ensure_running()  # Or loky would, and Python 3.11 unblocks Ctrl-C when it starts that.
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
+def _serve(descriptor: int, driver: int) -> None:
+    """Runs in the worker process: receives the target, then answers requests until the driver is gone."""
+    threading.Thread(target=_exit_with_driver, args=[driver], daemon=True).start()
+    with Connection(descriptor) as connection, suppress(EOFError, ConnectionError):
+        worker = Worker(cloudpickle.loads(connection.recv_bytes()))
+        while True:
+            connection.send_bytes(cloudpickle.dumps(worker.answer(*cloudpickle.loads(connection.recv_bytes()))))
 
 
-def _begin(target: bytes, driver: int) -> None:
-    global _worker
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver hears Ctrl-C too, and stops us.
-    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize  # loky would take a simulator for a leak, and start anew.
-    threading.Thread(target=_end_with, args=[driver], daemon=True).start()
-    gc.set_threshold(100_000)  # As the command does: searching torch's objects for garbage would double the start.
-    from protomotions_eval.workflows.sweep.worker import Worker
-
-    _worker = Worker(pickle.loads(target))
-
-
-def _answer(*request: Any) -> Any:
-    return _worker.answer(*request)
-
-
-def _end_with(driver: int) -> None:
-    """The worker of a killed driver would hold the GPU for ever."""
+def _exit_with_driver(driver: int) -> None:
+    """Ends this process when the driver dies, even in the middle of a batch, so that its GPU is released."""
     while os.getppid() == driver:
-        time.sleep(0.5)
+        time.sleep(_POLL_SECONDS)
     os._exit(1)

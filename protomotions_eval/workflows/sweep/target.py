@@ -1,4 +1,4 @@
-"""What a sweep needs to know of the kind of policy that it scores."""
+"""The interface between a sweep and the kind of policy that it scores."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -13,14 +13,14 @@ from protomotions_eval.sim import MAX_ENVS
 
 
 class Identity(NamedTuple):
-    """All that a checkpoint adds to a result."""
+    """The properties of a checkpoint that decide its results."""
 
     checkpoint: str
     contract: str
-    """Checkpoints for which this is the same can share a simulator."""
+    """A digest of the contract. Checkpoints with the same one can share a simulator."""
     control_fps: float
     max_envs: int = MAX_ENVS
-    """The most envs that it can fill. This alone changes no result."""
+    """The most envs that the policy can serve. Unlike the other fields, it changes no result."""
 
 
 class Inputs(NamedTuple):
@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
     content: Any
     digest: str
     episodes: int
-    """In one run."""
+    """The number of episodes in one run."""
 
 
 class TrialScorer(Protocol):
@@ -41,10 +41,10 @@ class SweepTarget(ABC):
 
     Attributes:
         config: The `SweepKeys` and the settings of one run, which include `SimConfig`'s.
-        trials: Each has a `seed` and a `mode`, which has a `name`.
-        checkpoints: Each one's place by its label.
-        max_episodes: The most that one scorer's trials may have together.
-        has_local_workers: Whether all run on the driver's machine, and so can open its files.
+        trials: The combinations of `mode` and `seed` that each checkpoint is scored in.
+        checkpoints: The path or URL of each checkpoint, by label.
+        max_episodes: The most episodes that one scorer's trials may have together.
+        has_local_workers: Whether all workers run on the driver's machine, and so can open its files.
     """
 
     config: Any
@@ -55,15 +55,15 @@ class SweepTarget(ABC):
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """As JSON, all else that decides a result, apart from the engine, the inputs and the trial."""
+        """Returns, as JSON, the settings that decide a result, apart from the engine, the inputs and the trial."""
 
     @abstractmethod
     def read_inputs(self, control_fps: float) -> Inputs:
-        """Called by the driver, once for each rate."""
+        """Reads the inputs. The driver calls it once for each control rate."""
 
     @abstractmethod
     def open(self, label: str) -> tuple[Any, Identity]:
-        """The policy. Called by workers, as is all that a broken checkpoint could crash."""
+        """Loads a checkpoint. Only workers call it, since a broken checkpoint could crash the process."""
 
     def identify(self, label: str) -> Identity:
         return self.open(label)[1]
@@ -72,12 +72,12 @@ class SweepTarget(ABC):
     def make_scorer(self, content: Any, trials: Sequence[Any], on_progress: Any) -> TrialScorer: ...
 
     def server_of(self, label: str) -> str | None:
-        """A server may keep one episode's state, so it gets one worker at a time."""
+        """Returns the URL of a remote policy. A server may hold episode state, so it gets one worker at a time."""
         return None
 
     @abstractmethod
     def add_media(self, scorer: Any, policy: Any, result: Result, folder: Path) -> None:
-        """Fills the `media/` of an empty folder with the pictures and videos of a result that the scorer just gave."""
+        """Writes the pictures and videos of the scorer's latest result to `media/` in an empty folder."""
 
 
 def digest_of(text: str) -> str:

@@ -32,19 +32,18 @@ class SweepConfig(SweepKeys, ScoreConfig):
     """Every key of `sweep`: the same in YAML, on the command line and in Python."""
 
     modes: Annotated[tuple[Mode, ...] | None, CommaSeparated] = Field(None, min_length=1)
-    """None: `mode` alone."""
+    """The modes to score in: `nominal`, `base_test`, `execution`, YAML files, or a task's modes. None: only `mode`."""
     contracts: dict[str, Path] = Field(default_factory=dict)
-    """By label or pattern of labels, the first that fits. Other checkpoints get `contract`."""
+    """Contracts by label or pattern of labels. The first match counts, and other checkpoints get `contract`."""
     videos: int = Field(0, ge=0, le=MAX_VIDEOS)
-    """So many failures and so many successes of each new run are played again and filmed."""
+    """How many failures, and how many successes, of each new run are replayed as videos."""
     meshes: Path | None = None
-    """A folder of Unitree's STL files for the G1 in the videos."""
+    """A folder of Unitree's STL files for the G1 in the videos. None: primitive shapes."""
     save_rollouts: None = None
-    isaac_scene: None = None
 
 
 class _Packed(NamedTuple):
-    """Stands in for a library that workers can open themselves. Sending it would take longer than scoring it."""
+    """A packed library that workers open themselves, because sending it would take longer than scoring it."""
 
     file: Path
     digest: str
@@ -61,7 +60,7 @@ class Trackers(SweepTarget):
     config: SweepConfig
 
     def __init__(self, config: SweepConfig, clips: MotionLib | list[Clip] | None, folder: SweepFolder) -> None:
-        """`clips` stand in for the config's `motions`."""
+        """`clips`, if given, replace the config's `motions`."""
         config = config.resuming(folder.settings)
         if clips is None and config.motions is None:
             raise InputError("there are no clips to score; pass motions (--motions)")
@@ -81,8 +80,8 @@ class Trackers(SweepTarget):
         return {key: value for key, value in vars(self).items() if key not in ("_clips", "_robot")}
 
     def settings(self) -> dict[str, Any]:
-        but = {*MotionsConfig.model_fields, "contracts", "videos", "meshes", "reweighting", "save_rollouts"}
-        return self.config.decisive(but) | {"robot": self._robot.portable_identity}
+        exclude = {*MotionsConfig.model_fields, "contracts", "videos", "meshes", "reweighting", "save_rollouts"}
+        return self.config.result_settings(exclude) | {"robot": self._robot.portable_identity}
 
     def read_inputs(self, control_fps: float) -> Inputs:
         config = self.config

@@ -23,17 +23,19 @@ _log = logging.getLogger(__name__)
 
 
 class Machine(NamedTuple):
+    """What a worker runs on."""
+
     engine: str
-    """Results are comparable where this is the same."""
+    """The simulator, device type and MuJoCo version. Results are comparable only if this is equal."""
     batch_size: int
 
 
 class Failure(NamedTuple):
-    """Stands in for an answer. It is never a verdict on a policy."""
+    """The error that a call returns in place of its answer. It is never a verdict on a policy."""
 
     message: str
     is_crash: bool
-    """Whether the worker may be at fault, or may have been harmed. Bad input is no crash."""
+    """Whether the worker must be replaced and the call may be retried. It is false for bad input."""
 
 
 class Worker:
@@ -72,7 +74,7 @@ class Worker:
         return self._target.identify(label)
 
     def score(self, label: str, expected: Identity, trials: Sequence[Any]) -> list[tuple[Result, dict[str, bytes]]]:
-        """These trials in one batch: each one's result and media."""
+        """Scores the trials in one batch. Returns each one's result and its media files by name."""
         policy, identity = self._target.open(label)
         if identity != expected:
             raise InputError(f"{self._target.checkpoints[label]}: it changed during the sweep; sweep a copy of it")
@@ -92,7 +94,7 @@ class Worker:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 self._target.add_media(scorer, policy, result, Path(folder))
-            except Exception as error:  # The scores are sound, and cost far more.
+            except Exception as error:  # A failed video must not discard the scores, which are valid.
                 _log.warning("%s: a run is saved without all of its videos (%s)", label, error)
             return {file.name: file.read_bytes() for file in Path(folder, media.FOLDER).glob("[!.]*")}
 
