@@ -1,1 +1,1 @@
-"""PPO on Lightning Fabric: a user of the evaluator. Only the `train` and `demo` commands import it."""
+"""A PPO trainer on Lightning Fabric that uses the evaluator. Only the `train` and `demo` commands import it."""

@@ -1,4 +1,4 @@
-"""A training run as a checkpoint, and back."""
+"""Saves a training run as a checkpoint, and resumes it from one."""
 
 import hashlib
 from dataclasses import asdict, dataclass, replace
@@ -25,10 +25,10 @@ class Counters:
 
 @dataclass
 class RunRecord:
-    """What a run knows of itself beside its counters. The defaults describe checkpoints up to release 0.2.0."""
+    """A run's metadata apart from its counters. The defaults describe checkpoints up to release 0.2.0."""
 
     evaluated: bool = True
-    """False if the checkpoint was taken before its epoch's evaluation, which a resumed run then makes up for."""
+    """False if the checkpoint was taken before its epoch's evaluation, which a resumed run then performs."""
     scored_on: str | None = None
     """A digest of the clips and settings behind `best_success_rate`. Rates with different digests do not compare."""
     init_sha256: str | None = None
@@ -39,7 +39,7 @@ class RunRecord:
         return cls(**checkpoint.header.trainer.get("record", {}))
 
 
-def take_checkpoint(
+def make_checkpoint(
     agent: PpoAgent,
     reweighter: Reweighter | None,
     counters: Counters,
@@ -47,7 +47,7 @@ def take_checkpoint(
     config: TrainConfig,
     fabric: Fabric,
 ) -> Checkpoint:
-    """Every rank must call it, since each has episodes of its own. The result is whole on rank 0."""
+    """Collects the run's state. Every rank must call it to contribute its episodes, and only rank 0 gets them all."""
     rollouts: list[State] = [{name: tensor.cpu() for name, tensor in agent.rollout_state().items()}]
     if fabric.world_size > 1:
         own, rollouts = rollouts[0], [{}] * fabric.world_size
@@ -77,7 +77,7 @@ def take_checkpoint(
 
 
 def rescored(best: Checkpoint, success_rate: float, scored_on: str | None) -> Checkpoint:
-    """The same checkpoint, with the rate that it has on other clips or under other settings."""
+    """Returns the checkpoint with the success rate that it has on other clips or under other settings."""
     trainer = best.header.trainer | {
         "counters": best.header.trainer["counters"] | {"best_success_rate": success_rate},
         "record": asdict(replace(RunRecord.of(best), scored_on=scored_on)),
@@ -88,7 +88,7 @@ def rescored(best: Checkpoint, success_rate: float, scored_on: str | None) -> Ch
 def resume(
     checkpoint: Checkpoint, agent: PpoAgent, reweighter: Reweighter | None, config: TrainConfig, fabric: Fabric
 ) -> Counters:
-    """With other clips, envs or ranks than the checkpoint's, episodes start anew and all else carries on."""
+    """Restores a run. If its clips, envs or ranks have changed, episodes restart and everything else is restored."""
     tensors, trainer = checkpoint.tensors, checkpoint.header.trainer
     _check_shares_a_clip(tensors, agent)
     agent.model.load_state_dict(section(tensors, "model"))
@@ -97,7 +97,7 @@ def resume(
     optimizer["state"] = {
         index: moments for index in group["params"] if (moments := section(tensors, f"optimizer.{index}"))
     }
-    # The rate that was steered so far carries on, unless the user has set another since.
+    # Keep the adapted learning rate, unless the user has changed the configured one.
     if config.ppo.target_kl is not None and config.ppo.learning_rate == trainer["config"]["ppo"]["learning_rate"]:
         group["lr"] = trainer["learning_rate"]
     agent.optimizer.load_state_dict(optimizer)
@@ -112,7 +112,7 @@ def resume(
 
 
 def _check_shares_a_clip(tensors: State, agent: PpoAgent) -> None:
-    """Up to release 0.2.0, only a run with reweighting stored its clips' digests."""
+    """Refuses a checkpoint that shares no clip with the library. In 0.2.0, only runs with reweighting list clips."""
     stored = tensors.get("clips.digests", tensors.get("sampling.digests"))
     if stored is None:
         return
@@ -125,14 +125,14 @@ def _clip_digests(agent: PpoAgent) -> bytearray:
 
 
 def _from_version_1(rollout: State) -> State:
-    """Its worlds had no factor on the mass and no delay, and `varied` was a flag."""
+    """Upgrades the episodes of format version 1, which lack the mass factor and delay and store `varied` as a bool."""
     physics = rollout["env.sim.physics"]
     added = torch.tensor([PHYSICS["mass"], PHYSICS["action_delay"]]).expand(len(physics), -1)
     return rollout | {"env.sim.physics": torch.cat([physics, added], dim=1), "env.varied": rollout["env.varied"].int()}
 
 
 def _rollout_layout(agent: PpoAgent, fabric: Fabric) -> str:
-    """What saved episodes depend on. Motion ids are places in the library, so its order counts."""
+    """Describes what saved episodes depend on. Motion ids index the library, so the order of its clips counts."""
     env = agent.env
     clips = hashlib.sha256("".join(clip.digest for clip in env.motion_lib.clips).encode()).hexdigest()
     delay = f", delay {env.sim.max_delay}" if env.sim.max_delay else ""

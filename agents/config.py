@@ -50,13 +50,13 @@ class PpoConfig(Config):
     learning_rate: PositiveFloat = 5e-4
     """The rate that the first update tries. Without a `target_kl`, it is the rate of every update."""
     target_kl: PositiveFloat | None = 0.02
-    """How far an epoch moves the policy. The learning rate is steered to it, and an update that moves the policy more
-    than twice as far is undone and made again at a lower rate. None: the rate stays fixed, and nothing is undone."""
+    """The KL divergence of the policy in one epoch that the learning rate is adapted to. An update with more than
+    twice as much is undone and repeated at a lower rate. None: the rate stays fixed, and nothing is undone."""
     initial_std: PositiveFloat = 0.5
 
 
 class RewardWeights(Config):
-    """Per second. A tracking term is its weight times exp(-(error / tolerance)^2); the last two are penalties."""
+    """Reward weights, per second. A tracking term is weight * exp(-(error / tolerance)^2). The last two are costs."""
 
     anchor_pos: NonNegativeFloat = 0.5
     anchor_rot: NonNegativeFloat = 0.75
@@ -71,17 +71,18 @@ class RewardWeights(Config):
 
 
 class TrainConfig(SimConfig, MotionsConfig):
-    """`num_envs` is per rank."""
+    """Every key of `train`. `num_envs` is the number of envs on each rank."""
 
     epochs: int = Field(2000, ge=0)
-    """Each is a rollout of `ppo.horizon` steps and an update."""
+    """The number of epochs. Each is a rollout of `ppo.horizon` steps and an update."""
     eval_every: PositiveInt = 200
     save_every: PositiveInt = 50
     seed: int = Field(0, ge=0, lt=2**20)
+    """The seed of the initial weights and of all random draws in training."""
     ranks: int | None = Field(None, gt=0, le=1024)
     """Processes on each machine, one a GPU. None: as many as SLURM or torchrun has started, or else one."""
     validation_motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
-    """Clips that are scored at each evaluation and choose the best checkpoint. They move no weight."""
+    """Clips that are scored at each evaluation and choose the best checkpoint. They change no sampling weight."""
     init_from: Path | None = None
     """A checkpoint to fine-tune. Its network and contract are used."""
     network: NetworkConfig = NetworkConfig()
@@ -101,7 +102,7 @@ class TrainConfig(SimConfig, MotionsConfig):
     @field_validator("variations", mode="before")
     @classmethod
     def _over_the_defaults(cls, given: Any) -> Any:
-        """Setting one variation must not switch the others off. `null` does that."""
+        """Merges the given variations into the defaults. `null` switches all variations off."""
         if given is None:
             return Variations()
         return dict(DEFAULT_VARIATIONS) | given if isinstance(given, dict) else given

@@ -19,7 +19,7 @@ from protomotions_eval.sim import choose_device
 from protomotions_eval.utils.files import exclusive
 
 ErrorReporter = Callable[[], AbstractContextManager[None]]
-"""Makes a context that tells someone of an error that passes through it."""
+"""Makes a context that reports any error raised inside it, for example to a webhook."""
 
 # In Fabric's order of priority, since torchrun may run inside a SLURM job. The variable counts a node's processes.
 _LAUNCHERS = (
@@ -35,11 +35,11 @@ class Layout(NamedTuple):
     nodes: int
     ranks_per_node: int
     launcher: str | None
-    """What started the processes. None: rank 0 starts the others."""
+    """The launcher that started the processes. None: rank 0 starts the others."""
 
 
 def find_layout(ranks: int | None) -> Layout:
-    """The processes that a launcher has started or, without one, `ranks` on this machine."""
+    """Returns the layout of the processes that a launcher has started or, without one, `ranks` on this machine."""
     for name, kind, per_node_variable in _LAUNCHERS:
         if not kind.detect():
             continue
@@ -65,7 +65,7 @@ def find_layout(ranks: int | None) -> Layout:
 
 
 def launch(config: TrainConfig, layout: Layout, logger: Logger) -> Fabric:
-    """Returns once all ranks have met."""
+    """Starts Fabric, and returns once all ranks have connected."""
     device, ranks = choose_device(config), layout.ranks_per_node
     devices: int | list[int] = ranks
     if device.type == "cuda" and ranks == 1:
@@ -82,7 +82,7 @@ def launch(config: TrainConfig, layout: Layout, logger: Logger) -> Fabric:
 
 
 def reported_by_rank_zero(reporter: ErrorReporter) -> AbstractContextManager[None]:
-    """For the time before the ranks have met, when all of them run into the same errors."""
+    """Reports errors on rank 0 only. Use it before the ranks have connected, when all of them get the same errors."""
     return reporter() if rank_zero_only.rank == 0 else nullcontext()  # type: ignore[attr-defined]
 
 

@@ -30,7 +30,7 @@ class ActorCritic(nn.Module):
         return self.critic(self.normalize(observation)).squeeze(-1)
 
     def action_means(self, observation: torch.Tensor, context: torch.Tensor, fresh: torch.Tensor) -> torch.Tensor:
-        """The means [time, envs, joints] for stored steps [time, envs, ...].
+        """Returns the means [time, envs, joints] for stored steps [time, envs, ...].
 
         The context is carried forward, so that gradients flow through time, except where an episode is `fresh`.
         """
@@ -43,5 +43,5 @@ class ActorCritic(nn.Module):
     def forward(
         self, observation: torch.Tensor, context: torch.Tensor, fresh: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Action means, their log standard deviation and values, for stored steps [time, envs, ...]."""
+        """Returns action means, their log standard deviation and values for stored steps [time, envs, ...]."""
         return self.action_means(observation, context, fresh), self.log_std.clone(), self.value(observation)

@@ -29,7 +29,7 @@ _MAX_LEARNING_RATE_GROWTH = 1.25  # In one epoch.
 
 
 class Experience(NamedTuple):
-    """Each is [horizon, envs, ...]."""
+    """The steps of one epoch. Each field is [horizon, envs, ...]."""
 
     observation: torch.Tensor
     context: torch.Tensor
@@ -44,7 +44,7 @@ class Experience(NamedTuple):
 
 
 class PpoAgent:
-    """Has the attributes of the evaluator's `Agent`. It draws only from a generator of its own."""
+    """Trains a policy with PPO. It meets the evaluator's `Agent` protocol, and uses its own random generator only."""
 
     def __init__(self, env: TrackingEnv, model: ActorCritic, config: TrainConfig, fabric: Fabric, seed: int) -> None:
         self.env, self.motion_lib, self._fabric, self._config = env, env.motion_lib, fabric, config.ppo
@@ -68,19 +68,19 @@ class PpoAgent:
         self._captured_step = CapturedStep(self._step, env.device)
 
     def train_epoch(self) -> dict[str, float]:
-        """Returns this rank's scalars for the log."""
+        """Collects one rollout and updates the policy. Returns this rank's scalars for the log."""
         with torch.no_grad(), shared_stream(self.env.device):
             self.experience.noise.normal_(generator=self.generator)
             self._now.zero_()
             for _ in range(self._config.horizon):
                 self._captured_step()
         scalars = self._update()
-        seen = self.experience
-        if overflows := (seen.faults & OVERFLOW).count_nonzero().item():
+        data = self.experience
+        if overflows := (data.faults & OVERFLOW).count_nonzero().item():
             _log.warning("%d episodes outgrew the simulator's buffers and were cut short; raise `room`", overflows)
         return scalars | {
-            "reward": seen.reward.mean().item() * self.env.contract.control_fps,
-            "falls_per_second": seen.failed.float().mean().item() * self.env.contract.control_fps,
+            "reward": data.reward.mean().item() * self.env.contract.control_fps,
+            "falls_per_second": data.failed.float().mean().item() * self.env.contract.control_fps,
             "action_std": self.model.log_std.exp().mean().item(),
         }
 
@@ -90,7 +90,7 @@ class PpoAgent:
         self._restart()
 
     def rollout_state(self) -> State:
-        """This rank's episodes and random numbers."""
+        """Returns the state of this rank's episodes and random generator."""
         return nested(env=self.env, context=self.policy_context) | {"generator": self.generator.get_state()}
 
     def load_rollout_state(self, state: State) -> None:
@@ -122,21 +122,21 @@ class PpoAgent:
             getattr(self.experience, name).index_copy_(0, self._now, row[None])
 
     def _update(self) -> dict[str, float]:
-        """Moves the normaliser and then the weights. Together they move the policy by about `target_kl`."""
-        config, seen = self._config, self.experience
+        """Updates the normaliser and then the weights. Together they move the policy by about `target_kl`."""
+        config, rollout = self._config, self.experience
         with torch.no_grad():
-            values, last_value = self.model.value(seen.observation), self.model.value(self.env.observation)
-            advantages = estimate_advantages(seen, values, last_value, config.gamma, config.gae_lambda)
+            values, last_value = self.model.value(data.observation), self.model.value(self.env.observation)
+            advantages = estimate_advantages(data, values, last_value, config.gamma, config.gae_lambda)
             returns = advantages + values
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
             old_log_std = self.model.log_std.clone()
-        batch = [seen.observation, seen.context, seen.fresh, seen.action, seen.noise, advantages, returns]
+        batch = [data.observation, data.context, data.fresh, data.action, data.noise, advantages, returns]
         if not self.policy.context_size:  # Without memory, steps can be shuffled freely.
             batch = [tensor.flatten(0, 1)[None] for tensor in batch]
         measure_kl = self._kl_from_current_policy(batch[:3], old_log_std)
         self._update_normalizer(measure_kl)
 
-        # No rate is safe in advance. How far one moves the policy depends on the weights, the action noise, the batch
+        # No learning rate is safe in advance. Its effect on the policy depends on the weights, action noise, batch
         # size and Adam's moments, and differs fifty-fold between a new network and a trained one with a new optimiser.
         (group,), target = self.optimizer.param_groups, config.target_kl
         undo = self._snapshot_weights()
@@ -196,7 +196,7 @@ class PpoAgent:
         return self._mean_over_ranks(torch.stack(losses).mean()).item()
 
     def _descend(self, minibatch: list[torch.Tensor], old_log_std: torch.Tensor) -> torch.Tensor:
-        """One gradient step. Returns the value loss."""
+        """Takes one gradient step. Returns the value loss."""
         config = self._config
         observation, context, fresh, action, noise, advantages, returns = minibatch
         mean, log_std, values = self._synced_model(observation, context, fresh)
@@ -214,10 +214,10 @@ class PpoAgent:
         return value_loss.detach()
 
     def _update_normalizer(self, measure_kl: Callable[[], float]) -> None:
-        """New statistics change the policy too, most of all when a young network meets new clips.
+        """Updates the observation statistics, which changes the policy too, most of all early in training.
 
-        They are taken in before the gradient steps, so that the update's KL includes them, and only in part if they
-        would use too much of it.
+        This comes before the gradient steps, so that the update's KL includes it. It is scaled back if its own KL is
+        too large.
         """
         before = [statistic.clone() for statistic in self.model.normalizer_statistics()]
         observations = self.experience.observation.flatten(0, 1)
@@ -239,17 +239,17 @@ class PpoAgent:
 
 
 def _step_scale(kl: float, target: float) -> float:
-    """The factor on a step that turns its KL into `target`, given that a small step's KL grows with its square."""
+    """Returns the factor on a step that turns its KL into `target`. A small step's KL grows with its square."""
     return max(math.sqrt(target / max(kl, 1e-30)), 0.1) if math.isfinite(kl) else 0.1
 
 
 def estimate_advantages(
-    seen: Experience, values: torch.Tensor, last_value: torch.Tensor, gamma: float, gae_lambda: float
+    data: Experience, values: torch.Tensor, last_value: torch.Tensor, gamma: float, gae_lambda: float
 ) -> torch.Tensor:
-    """GAE. An episode that ends without a fall could have gone on, so it is worth its last state's value."""
-    next_values = torch.where(seen.done, values * ~seen.failed, torch.cat([values[1:], last_value[None]]))
-    advantages = seen.reward + gamma * next_values - values
-    carry = gamma * gae_lambda * ~seen.done
+    """Generalised advantage estimation. An episode that ends without a fall is bootstrapped from its last value."""
+    next_values = torch.where(data.done, values * ~data.failed, torch.cat([values[1:], last_value[None]]))
+    advantages = data.reward + gamma * next_values - values
+    carry = gamma * gae_lambda * ~data.done
     for step in reversed(range(len(values) - 1)):
         advantages[step] += carry[step] * advantages[step + 1]
     return advantages

@@ -1,4 +1,4 @@
-"""Whether a folder is this run's to write in, and what the run takes over from it."""
+"""Checks that a run may write to its folder, and takes over the settings of a checkpoint."""
 
 import hashlib
 from pathlib import Path
@@ -39,6 +39,7 @@ def refuse_if_in_use(*folders: Path) -> None:
 
 
 def with_model_of(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
+    """Returns the config with the checkpoint's network and contract. Raises if the user has set different ones."""
     network = checkpoint.header.network
     # The keys of the network that the user has not set are the checkpoint's, not the defaults.
     asked = network.model_copy(update=config.network.model_dump(exclude_unset=True))
@@ -47,7 +48,7 @@ def with_model_of(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
 
 
 def continuing(checkpoint: Checkpoint, config: TrainConfig) -> TrainConfig:
-    """The config with what it leaves open taken from the checkpoint's run. It must not describe another run."""
+    """Fills the config's unset keys from the checkpoint's run. Raises if the config describes another run."""
     stored = checkpoint.header.trainer["config"]
     origin = None if stored["init_from"] is None else Path(stored["init_from"])
     if config.init_from is not None and not _is_same_file(config.init_from, origin, RunRecord.of(checkpoint)):
@@ -65,7 +66,7 @@ def file_sha256(path: Path) -> str:
 
 
 def _is_same_file(path: Path, origin: Path | None, record: RunRecord) -> bool:
-    """The file may have moved, or have been removed or overwritten, since the run read it."""
+    """Returns whether `path` is the run's `init_from` file, which may have been moved, removed or overwritten."""
     if origin is None or path == origin:
         return path == origin
     return path.name == origin.name if record.init_sha256 is None else file_sha256(path) == record.init_sha256

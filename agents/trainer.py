@@ -13,7 +13,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.loggers import TensorBoardLogger
 
-from agents.checkpoints import Counters, RunRecord, rescored, resume, take_checkpoint
+from agents.checkpoints import Counters, RunRecord, make_checkpoint, rescored, resume
 from agents.config import TrainConfig
 from agents.launch import ErrorReporter, find_layout, holding_folder, launch, reported_by_rank_zero
 from agents.model import ActorCritic
@@ -46,7 +46,7 @@ def train(
     """Runs, or resumes, the run in `out`. Libraries that are not given are read as the config says.
 
     Args:
-        reporter: An error passes through its context on one rank only, whichever ranks fail.
+        reporter: Makes the context that reports an error. Only one rank reports, whichever ranks fail.
 
     Raises:
         KeyboardInterrupt, SystemExit: After Ctrl-C and SIGTERM, once the epoch is finished and saved.
@@ -66,7 +66,7 @@ def train(
             trainer.fit()
         except (Interrupted, Terminated):
             if layout.launcher is None and not fabric.is_global_zero:
-                # Rank 0 started this process, and gives the run's status. Fabric would kill it on any other than 0.
+                # Rank 0 gives the run's exit status. Fabric would kill rank 0 if this child's status were not 0.
                 raise SystemExit(0) from None
             raise
         finally:
@@ -76,6 +76,8 @@ def train(
 
 
 class Trainer:
+    """One rank of a training run, with its agent, its evaluations and its checkpoints."""
+
     def __init__(
         self,
         config: TrainConfig,
@@ -85,7 +87,7 @@ class Trainer:
         validation: MotionLib | None = None,
     ) -> None:
         self.fabric, self.out, self.counters = fabric, out, Counters()
-        self.result: Result | None = None  # Of the latest evaluation, on the validation clips if there are any.
+        self.result: Result | None = None  # The latest result, on the validation clips if there are any.
         check_folder(out, config, validating=validation is not None or config.validation_motions is not None)
         self._resuming = (out / LAST).exists()
         source = out / LAST if self._resuming else config.init_from
@@ -118,12 +120,12 @@ class Trainer:
             validator = MimicEvaluator(FrozenAgent(self.agent.policy, held_out), fabric, settings)
             self.evaluations.append(PeriodicEvaluation(validator, fabric, out, VALIDATION))
 
-        self.agent.restart_episodes()  # Only now are the excluded clips known.
+        self.agent.restart_episodes()  # This must follow the evaluator, which excludes clips from sampling.
         if checkpoint is not None and self._resuming:
             with error_context(source):
                 self.counters = resume(checkpoint, self.agent, self.evaluator.reweighter, config, fabric)
             self._record = RunRecord.of(checkpoint)
-            self._say(f"Resuming {out} after epoch {self.counters.epoch}")
+            self._print(f"Resuming {out} after epoch {self.counters.epoch}")
         else:
             self._record = RunRecord(init_sha256=None if source is None else file_sha256(source))
         self._record.scored_on = _digest_of_scoring(self.evaluations[-1].evaluator)
@@ -134,10 +136,10 @@ class Trainer:
             remove_unfinished(out)
 
     def fit(self) -> None:
-        """Ctrl-C or SIGTERM, on any rank, is raised on every rank once the epoch is finished and saved."""
+        """Trains to the last epoch. Ctrl-C or SIGTERM on any rank is raised on all once the epoch is saved."""
         config, counters, env = self.config, self.counters, self.agent.env
         ranks = f" on each of {self.fabric.world_size} ranks" if self.fabric.world_size > 1 else ""
-        self._say(
+        self._print(
             f"Training on {counted(len(env.motion_lib), 'clip')} in {counted(env.num_envs, 'env')} ({env.device})"
             f"{ranks}, to evaluate every {counted(config.eval_every, 'epoch')} and save every {config.save_every:,}."
         )
@@ -146,26 +148,26 @@ class Trainer:
             counting_bar("Epoch", counters.epoch, config.epochs, self.fabric.is_global_zero) as advance,
         ):
             if not self._resuming:
-                self._save([LAST])  # Before any other file, so that a folder without it is known to be someone else's.
+                self._save([LAST])  # It is written first, so a folder without it cannot be from a run.
             self._stop_if_asked(stop)
             if counters.best_success_rate < 0:
                 self._score_starting_point()
             if self._evaluation_is_due():
-                self._say(self._status(self._evaluate()))
+                self._print(self._status(self._evaluate()))
             while counters.epoch < config.epochs:
                 self._stop_if_asked(stop)
                 scalars = self._train_epoch()
                 if self._evaluation_is_due():
                     self._save([LAST])  # An evaluation can outlast the time that a scheduler grants after SIGTERM.
                     self._stop_if_asked(stop)
-                    self._say(self._status(self._evaluate(), scalars))
+                    self._print(self._status(self._evaluate(), scalars))
                 elif counters.epoch % config.save_every == 0:
                     self._save([LAST])
-                    self._say(self._status([], scalars))
+                    self._print(self._status([], scalars))
                 advance()
 
     def _read_best(self) -> Checkpoint | None:
-        """Takes the rate to beat from the best checkpoint itself. Returns the checkpoint if its rate does not count."""
+        """Reads the success rate to beat from the best checkpoint. Returns the checkpoint if it must be rescored."""
         self.counters.best_success_rate = Counters.best_success_rate
         if not (self.out / BEST).exists():
             return None
@@ -180,7 +182,7 @@ class Trainer:
         return None
 
     def _score_starting_point(self) -> None:
-        """Makes `best` the better of the current policy and the earlier best, on today's clips and settings."""
+        """Makes `best` the better of the current policy and the earlier best, on the current clips and settings."""
         best, self._outdated_best = self._outdated_best, None
         if best is not None:
             policy = self.agent.policy
@@ -190,14 +192,14 @@ class Trainer:
                 self.counters.best_success_rate = self.evaluations[-1].score_library().success_rate
             finally:
                 policy.load_state_dict(current)
-            self._say(f"{BEST} scores {self.counters.best_success_rate:.1%} on these clips and settings.")
+            self._print(f"{BEST} scores {self.counters.best_success_rate:.1%} on these clips and settings.")
         results = [evaluation.baseline(self.counters.epoch) for evaluation in self.evaluations]
-        if self._is_best(results[-1]):
+        if self._update_best(results[-1]):
             self._save([BEST, LAST])
         elif best is not None and self.fabric.is_global_zero:
             best = rescored(best, self.counters.best_success_rate, self._record.scored_on)
             write_atomically(self.out, {BEST: best.to_bytes()})
-        self._say(self._status(results))
+        self._print(self._status(results))
 
     def _evaluation_is_due(self) -> bool:
         epoch = self.counters.epoch
@@ -206,12 +208,12 @@ class Trainer:
     def _evaluate(self) -> list[Result | None]:
         epoch = self.counters.epoch
         results = [evaluation(epoch, reweight=epoch % self.config.eval_every == 0) for evaluation in self.evaluations]
-        self._record.evaluated = True  # So that a resumed run neither repeats the reweighting nor misses it.
-        self._save([BEST, LAST] if self._is_best(results[-1]) else [LAST])
+        self._record.evaluated = True  # A resumed run must neither repeat the reweighting nor miss it.
+        self._save([BEST, LAST] if self._update_best(results[-1]) else [LAST])
         return results
 
     def _stop_if_asked(self, stop: StopRequest) -> None:
-        """All ranks stop at the same point, whichever of them the signal reached."""
+        """Saves and stops on all ranks if any of them has received a signal."""
         number = stop.number
         if self.fabric.world_size > 1:
             own = torch.tensor(number, device=self.fabric.device)
@@ -219,7 +221,7 @@ class Trainer:
         if number:
             self._save([LAST])
             self.fabric.barrier()  # A launcher may kill rank 0 as soon as another rank has exited.
-            self._say(f"Saved after epoch {self.counters.epoch:,}. The same command resumes the run.")
+            self._print(f"Saved after epoch {self.counters.epoch:,}. The same command resumes the run.")
             stop.number = number
             stop.raise_if_pending()
 
@@ -233,8 +235,8 @@ class Trainer:
         self.fabric.log_dict({f"train/{name}": value for name, value in scalars.items()}, self.counters.epoch)
         return scalars
 
-    def _is_best(self, result: Result | None) -> bool:
-        """Takes note of the latest result. Ties go to the newer."""
+    def _update_best(self, result: Result | None) -> bool:
+        """Stores the latest result and returns whether it is the best so far. Ties go to the newer."""
         self.result = result
         if result is None or result.success_rate < self.counters.best_success_rate:
             return False
@@ -248,19 +250,19 @@ class Trainer:
             parts += [f"reward {scalars['reward']:.2f}", f"{scalars['env_steps_per_second']:,.0f} env-steps/s"]
         return f"Epoch {self.counters.epoch:,}/{self.config.epochs:,}: {', '.join(parts)}"
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         if self.fabric.is_global_zero:
             print(printable(line), flush=True)
 
     def _save(self, names: list[str]) -> None:
         reweighter = self.evaluator.reweighter
-        checkpoint = take_checkpoint(self.agent, reweighter, self.counters, self._record, self.config, self.fabric)
+        checkpoint = make_checkpoint(self.agent, reweighter, self.counters, self._record, self.config, self.fabric)
         if self.fabric.is_global_zero:
             write_atomically(self.out, dict.fromkeys(names, checkpoint.to_bytes()))
 
 
 def _digest_of_scoring(evaluator: MimicEvaluator) -> str:
-    """Covers all that a policy's success rate depends on. The number of envs or ranks is not among it."""
+    """Hashes everything that a policy's success rate depends on, which excludes the number of envs and ranks."""
     env = evaluator.env
     settings = evaluator.config.model_dump(mode="json", exclude={"reweighting", "save_rollouts", "shrink"})
     described = json.dumps([env.motion_lib.digest, env.sim.name, env.device.type, settings], sort_keys=True)

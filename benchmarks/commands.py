@@ -32,10 +32,11 @@ class Case(NamedTuple):
 
 
 def small(fps: float) -> dict[str, Case]:
-    """Later cases use what earlier ones wrote."""
+    """Returns the cases on a few clips. Later cases read what earlier ones wrote."""
     one, every = f"--motions {CLIP} --fps {fps}", f"{CLIPS} --fps {fps}"
     return {
         "--help": Case("--help"),
+        "score --help": Case("score --help"),
         "inspect": Case(f"inspect {every}", lambda: pe.inspect_motions(CLIPS, fps=fps)),
         "pack": Case(f"pack {every} --out all.motionlib", lambda: pe.pack(CLIPS, "all.motionlib", fps=fps)),
         "export": Case(f"export {TRACKER} --out run/1.onnx", lambda: pe.export_policy(TRACKER, "run/1.onnx")),
@@ -74,7 +75,7 @@ def small(fps: float) -> dict[str, Case]:
 
 
 def large() -> dict[str, Case]:
-    """One step of each clip, which leaves all that grows with the library but the physics."""
+    """Returns the cases on a large library. They play one step of each clip, to time everything but the physics."""
     brief = f"--motions {LARGE} --max-steps 1"
     return {
         "inspect": Case(f"inspect {LARGE}"),
@@ -90,7 +91,7 @@ def large() -> dict[str, Case]:
 
 
 @contextlib.contextmanager
-def workplace(inputs: dict[str, Path]) -> Iterator[None]:
+def working_directory(inputs: dict[str, Path]) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name, path in inputs.items():
             Path(name).symlink_to(path)
@@ -138,8 +139,8 @@ def main() -> None:
     }
     clips, config = arguments.clips.absolute(), Path(__file__).absolute().parents[1] / "configs/train.yaml"
     inputs = {POLICY: arguments.policy.absolute(), TRACKER: SHIPPED_TRACKER, CLIPS: clips, "train.yaml": config}
-    for is_rehearsal in [True, False] if arguments.start == "python" else [False]:
-        with workplace(inputs):
+    for is_warm_up in [True, False] if arguments.start == "python" else [False]:
+        with working_directory(inputs):
             shutil.copy(min(clips.iterdir()), CLIP)
             if arguments.large:
                 real = pe.load_motions(clips, fps=arguments.fps)
@@ -147,7 +148,7 @@ def main() -> None:
                 save_library(libraries.library_of(real, steps), pe.g1().joint_names, Path(LARGE))
             for name, case in cases.items():
                 seconds = seconds_of(case, arguments.start)
-                if not is_rehearsal:
+                if not is_warm_up:
                     print(f"| {name} | {seconds:.2f} |", flush=True)
 
 

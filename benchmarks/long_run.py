@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--evaluations", type=int, default=200)
     arguments = parser.parse_args()
 
-    # Short and long-tailed, so that each evaluation is quick and still goes down the ladder of batch sizes.
+    # The clips are short and long-tailed, so that each evaluation is quick but still shrinks through every batch size.
     steps = np.minimum(np.random.default_rng(0).geometric(1 / 8, 300), 48)
     library = pe.MotionLib(
         cut_windows(pe.load_motions(arguments.motions, fps=arguments.fps), len(steps), steps, 0), 50.0

@@ -28,7 +28,7 @@ def windows(clip: pe.Clip) -> list[pe.Clip]:
 
 
 def mirrored(clip: pe.Clip) -> pe.Clip:
-    """Reflected in the xz plane."""
+    """Reflects a clip in the xz plane."""
     joints = pe.g1().joint_names
     twins = [name.replace("left", "right") if "left" in name else name.replace("right", "left") for name in joints]
     columns = [*range(7), *(7 + joints.index(name) for name in twins)]

@@ -122,6 +122,7 @@ def run(training, tmp_path):  # noqa: F811
     return run
 
 
+@pytest.mark.slow
 def test_launchers_share_one_run_and_a_signal_to_any_rank_loses_nothing(run, tmp_path, hook):  # noqa: F811
     def last(name):
         return Checkpoint.read(tmp_path / name / "last.safetensors")
@@ -149,6 +150,7 @@ def test_launchers_share_one_run_and_a_signal_to_any_rank_loses_nothing(run, tmp
         ("torchrun", "", ["--set", "epochs=-1"], "epochs"),
     ],
 )
+@pytest.mark.slow
 def test_an_error_is_posted_once_whichever_ranks_fail(run, hook, launcher, ranks, settings, cause):  # noqa: F811
     assert all(run(launcher, "run", *settings, trouble="error", ranks=ranks))
     ((_, post),) = hook.posts
@@ -196,6 +198,7 @@ raise SystemExit(cli.main())
 @pytest.mark.parametrize(
     ("ending", "status"), [("pass", 0), ("raise pe.InputError", 2), ("signal.raise_signal(signal.SIGINT)", 130)]
 )
+@pytest.mark.slow
 def test_isaac_sim_is_told_the_device_and_keeps_the_exit_status(ending, status):
     command = [sys.executable, "-c", WITH_KIT, "inspect", ending]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)

@@ -46,16 +46,19 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("case", "clips", "shares"), [("uneven", 5, [3, 2]), ("empty", 1, [1, 0])])
+@pytest.mark.slow
 def test_two_ranks_give_the_rows_and_weights_of_one(ranks, case, clips, shares):
     alone = evaluate(Fabric(accelerator="cpu", devices=1), mixed_clips(clips))
     assert [rank[case] for rank in ranks] == [alone | {"played": share} for share in shares]
 
 
+@pytest.mark.slow
 def test_when_one_rank_raises_all_do_and_no_weight_moves(ranks):
     assert [rank["raising"]["rows"] for rank in ranks] == ["the evaluation failed on rank 1", "broken metric"]
     assert [rank["raising"]["weights"] for rank in ranks] == [pytest.approx([0.2] * 5)] * 2
 
 
+@pytest.mark.slow
 def test_two_ranks_train_one_model_on_their_own_episodes_and_resume_exactly(ranks):
     first, second = (rank["unbroken"] for rank in ranks)
     differing = {key for key in first if first[key] != second[key]}
@@ -64,6 +67,7 @@ def test_two_ranks_train_one_model_on_their_own_episodes_and_resume_exactly(rank
     assert [rank["resumed"] for rank in ranks] == [first, second]
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_saving_resumes_and_matches_an_unbroken_run(tmp_path, training):
     assert python("-c", KILLED_WHILE_SAVING, *training, tmp_path / "killed").returncode == -signal.SIGKILL
     resumed, unbroken = (python("-m", "protomotions_eval", *training, tmp_path / name) for name in ("killed", "whole"))
@@ -74,6 +78,7 @@ def test_a_run_killed_while_saving_resumes_and_matches_an_unbroken_run(tmp_path,
     assert not list((tmp_path / "killed").glob(".writing*"))
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_two_ranks_and_resumes_on_one(tmp_path, training):
     for settings, env_steps in [("ranks=2", 2 * 6 * 36), ("epochs=7", 2 * 6 * 36 + 36)]:
         finished = python("-m", "protomotions_eval", *training, tmp_path / "run", "--set", settings)
@@ -81,11 +86,13 @@ def test_the_command_trains_on_two_ranks_and_resumes_on_one(tmp_path, training):
         assert Checkpoint.read(tmp_path / "run/last.safetensors").header.trainer["counters"]["env_steps"] == env_steps
 
 
+@pytest.mark.slow
 def test_the_shipped_tracker_finishes_every_feasible_demo_clip(sim):
     result = pe.score(SHIPPED_TRACKER, demo_clips(pe.g1()), sim=sim, repeats=1)
     assert (result.num_evaluated, [clip.name for clip in result.failed_clips]) == (12, [IMPOSSIBLE])
 
 
+@pytest.mark.slow
 def test_a_foreign_tracker_finds_the_demo_clips_feasible_too(data):
     result = pe.score(data / "wbc/policy.onnx", demo_clips(pe.g1()), sim="mujoco", repeats=1)
     assert [clip.name for clip in result.failed_clips] == [IMPOSSIBLE]

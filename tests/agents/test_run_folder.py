@@ -18,6 +18,8 @@ from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER, Checkpoint
 from tests.support.helpers import swaying
 from tests.support.training import LIBRARY, everything, make_trainer, small
 
+pytestmark = pytest.mark.slow
+
 CHECKPOINTS = ("best.safetensors", "last.safetensors")
 SHORT, LONG = swaying(0, 3), [swaying(1, 70), swaying(2, 70)]
 
@@ -31,7 +33,7 @@ def counters(file):
 
 
 def spoil(file):
-    """The robot then stays up for a few steps only."""
+    """Damages the policy, so that the robot stays up for only a few steps."""
     checkpoint = Checkpoint.read(file)
     checkpoint.tensors["model.policy.module.head.6.bias"] += 3
     file.write_bytes(checkpoint.to_bytes())
@@ -158,7 +160,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def harmless_sigterm():
-    """Should training not handle the signal, the test fails and the suite goes on."""
+    """Keeps a SIGTERM that training does not handle from ending the whole test run."""
     previous = signal.signal(signal.SIGTERM, lambda *unused: pytest.fail("SIGTERM was not handled"))
     yield
     signal.signal(signal.SIGTERM, previous)

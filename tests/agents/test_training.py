@@ -21,6 +21,7 @@ KINDS = ["mlp", "recurrent"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_training_with_evaluation_equals_training_without(tmp_path, sim, kind):
     at_scale = {"num_envs": 8192} if sim == "warp" and torch.cuda.is_available() else {}
     config = small(sim, kind, **{"evaluator.reweighting": None} | at_scale)
@@ -30,6 +31,7 @@ def test_training_with_evaluation_equals_training_without(tmp_path, sim, kind):
     assert trained(tmp_path, config.model_copy(update={"seed": 1})) != unbroken
 
 
+@pytest.mark.slow
 def test_evaluating_in_a_mode_leaves_training_as_it_is_without_that_mode(tmp_path, sim):
     plain = trained(tmp_path, small(sim, **{"evaluator.reweighting": None}))
     found = trained(tmp_path, small(sim, **{"evaluator.reweighting": None, "evaluator.mode": "execution"}), evaluate)
@@ -45,6 +47,7 @@ def test_evaluating_in_a_mode_leaves_training_as_it_is_without_that_mode(tmp_pat
         *("observation", "action", "ref_qpos", "age", "varied", "values"),
     ],
 )
+@pytest.mark.slow
 def test_that_equality_fails_when_a_piece_is_not_restored(tmp_path, piece):
     def evaluate_forgetfully(trainer):
         owner = trainer.agent.policy_context if piece == "values" else trainer.agent.env
@@ -59,6 +62,7 @@ def test_that_equality_fails_when_a_piece_is_not_restored(tmp_path, piece):
     assert trained(tmp_path, config, evaluate_forgetfully, epochs=1) != trained(tmp_path, config, epochs=1)
 
 
+@pytest.mark.slow
 def test_global_generators_and_buffers_come_back(tmp_path):
     trainer = make_trainer(tmp_path, small())
 
@@ -80,12 +84,14 @@ def test_global_generators_and_buffers_come_back(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_checkpoint_scores_alone_as_it_did_in_training(tmp_path, sim, kind):
     train(small(sim, kind, epochs=3, eval_every=3, num_envs=9), tmp_path, LIBRARY)
     pe.score(tmp_path / "last.safetensors", LIBRARY, sim=sim, num_envs=2, repeats=1, out=tmp_path / "alone")
     assert (tmp_path / "alone/episodes.csv").read_bytes() == (tmp_path / "eval/episodes.csv").read_bytes()
 
 
+@pytest.mark.slow
 def test_background_envs_are_varied_fall_and_restart_while_scored_envs_are_nominal(tmp_path):
     library = pe.MotionLib([swaying(0, 45), swaying(1, 60, rise=1.0)], 50.0)
     trainer = make_trainer(tmp_path, small(**{"evaluator.shrink": False}), library)
@@ -105,6 +111,7 @@ def test_background_envs_are_varied_fall_and_restart_while_scored_envs_are_nomin
     assert rows(result) == rows(pe.score(trainer.agent.policy, library, sim="mujoco", repeats=1))
 
 
+@pytest.mark.slow
 def test_a_failed_evaluation_moves_no_weight_and_three_in_a_row_stop_the_run(tmp_path, caplog):
     trainer = make_trainer(tmp_path, small(epochs=9, eval_every=1))
     weights, before = {}, trainer.evaluator.motion_manager.weights.copy()
@@ -124,6 +131,7 @@ def test_a_failed_evaluation_moves_no_weight_and_three_in_a_row_stop_the_run(tmp
     assert "Traceback" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_logs_protomotions_tags_and_validation_moves_no_weight(tmp_path):
     config, validation = small(epochs=2, eval_every=1), pe.MotionLib([swaying(50, 9, rise=9.0), swaying(51, 9)], 50.0)
     validated, plain = train(config, tmp_path / "a", LIBRARY, validation), train(config, tmp_path / "b", LIBRARY)
@@ -148,6 +156,7 @@ def test_a_run_logs_protomotions_tags_and_validation_moves_no_weight(tmp_path):
     assert (tmp_path / "a/failed_motions/epoch_00000002.txt").read_text().split() == ["sway00", "sway03"]
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_and_ties_go_to_the_newer(tmp_path, monkeypatch):
     monkeypatch.setattr(pe.Result, "success_rate", property(lambda _: [0, 0.2, 0.9, 0.9, 0.5][trainer.counters.epoch]))
     trainer = make_trainer(tmp_path, small(epochs=4, eval_every=1))
@@ -158,6 +167,7 @@ def test_the_best_checkpoint_is_kept_and_ties_go_to_the_newer(tmp_path, monkeypa
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("stop", [2, 3])
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_and_discounts_once(tmp_path, sim, kind, stop):
     def config(epochs):
         return small(sim, kind, epochs=epochs, eval_every=2, **{"evaluator.reweighting.time_bins": True})
@@ -168,6 +178,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_discounts_once(tmp_path, sim, 
     assert resumed.evaluator.reweighter.weights.min() == pytest.approx(0.999**400)
 
 
+@pytest.mark.slow
 def test_resuming_with_other_clips_keeps_the_weights_of_those_that_remain(tmp_path):
     train(small(epochs=1, eval_every=1), tmp_path, LIBRARY)
     renamed = [swaying(1, 20, name="z"), swaying(3, 15, name="y", rise=3.5), swaying(77, 9, name="new")]
@@ -188,6 +199,7 @@ def test_resuming_with_other_clips_keeps_the_weights_of_those_that_remain(tmp_pa
         (lambda content: content.replace(b'hidden\\":[16]', b'hidden\\":[99]', 1), "do not match"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_refused(tmp_path, damage, message):
     train(small(epochs=1), tmp_path, LIBRARY)
     file = tmp_path / "last.safetensors"
@@ -212,6 +224,7 @@ def test_the_normaliser_pools_batches_exactly():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_ppo_unlearns_a_bad_pose(tmp_path, kind):
     rewards = dict.fromkeys(RewardWeights.model_fields, 0) | {"joint_pos": 50}
     config = small(kind=kind, num_envs=64, rewards=rewards, ppo={"horizon": 8, "gamma": 0.8, "learning_rate": 3e-3})
@@ -228,7 +241,7 @@ def test_ppo_unlearns_a_bad_pose(tmp_path, kind):
 
 
 def kl_of_next_epoch(trainer):
-    """By torch's own formula, between whole policies, so that the normaliser's change counts too."""
+    """Measures the KL with torch's own formula, between whole policies, so that the normaliser counts too."""
     agent = trainer.agent
     before, std_before = copy.deepcopy(agent.policy), agent.model.log_std.exp()
     agent.train_epoch()
@@ -256,6 +269,7 @@ def kl_of_next_epoch(trainer):
     ],
     ids=["new", "absurd rate", "little noise", "fine-tuned", "tiny batch"],
 )
+@pytest.mark.slow
 def test_every_update_stays_near_the_target_kl(tmp_path, settings):
     config = TrainConfig.load(overrides={"sim": "mujoco", "num_envs": 16} | settings)
     trainer = make_trainer(tmp_path, config)
@@ -263,11 +277,13 @@ def test_every_update_stays_near_the_target_kl(tmp_path, settings):
     assert max(multiples) < 2.001 and np.median(multiples) > 0.4
 
 
+@pytest.mark.slow
 def test_without_a_target_the_default_rate_throws_the_shipped_tracker_far(tmp_path):
     config = TrainConfig(sim="mujoco", num_envs=16, init_from=SHIPPED_TRACKER, ppo={"target_kl": None})
     assert kl_of_next_epoch(make_trainer(tmp_path, config)) > 1
 
 
+@pytest.mark.slow
 def test_new_observation_statistics_count_towards_the_kl(tmp_path):
     def first_kl(target_kl):
         ppo = {"learning_rate": 1e-9, "target_kl": target_kl}
@@ -278,6 +294,7 @@ def test_new_observation_statistics_count_towards_the_kl(tmp_path):
     assert 0 < first_kl(0.02) < 0.02 < 1 < first_kl(None)
 
 
+@pytest.mark.slow
 def test_an_update_that_is_undone_leaves_nothing_in_the_weights_or_the_optimiser(tmp_path):
     def after_two_epochs(rate):
         agent = make_trainer(tmp_path, small()).agent
@@ -292,6 +309,7 @@ def test_an_update_that_is_undone_leaves_nothing_in_the_weights_or_the_optimiser
     assert steps == calm_steps and largest < 2 * calm_largest
 
 
+@pytest.mark.slow
 def test_the_evaluation_before_the_first_update_leaves_no_trace(tmp_path, sim):
     config = small(sim, "recurrent", epochs=2)
     fitted, plain = make_trainer(tmp_path / "a", config), make_trainer(tmp_path / "b", config)
@@ -302,6 +320,7 @@ def test_the_evaluation_before_the_first_update_leaves_no_trace(tmp_path, sim):
     assert np.array_equal(fitted.evaluator.reweighter.weights, plain.evaluator.reweighter.weights)
 
 
+@pytest.mark.slow
 def test_best_is_never_worse_than_init_from(tmp_path):
     library, ruinous = pe.MotionLib([swaying(1, 60)], 50.0), {"learning_rate": 0.05, "target_kl": None}
     config = TrainConfig(
@@ -322,6 +341,7 @@ def test_a_contract_that_no_checkpoint_could_hold_is_refused():
         small(contract={"observations": [pe.Term(name="mine", function=lambda state: state.qvel)]})
 
 
+@pytest.mark.slow
 def test_overflow_in_training_is_reported_and_is_no_fall(tmp_path, caplog):
     trainer = make_trainer(tmp_path, small("warp", room={"contacts": 1}), pe.MotionLib([swaying(0, 40)], 50.0))
     assert trainer.agent.train_epoch()["falls_per_second"] == 0
@@ -336,6 +356,7 @@ def test_one_item_does_for_a_list():
     assert TrainConfig.load(overrides={"network.hidden": 8}).network.hidden == (8,)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_steered_rate_unless_another_is_set(tmp_path):
     def rate(trainer):
         return trainer.agent.optimizer.param_groups[0]["lr"]
@@ -345,6 +366,7 @@ def test_a_resumed_run_keeps_its_steered_rate_unless_another_is_set(tmp_path):
     assert rate(make_trainer(tmp_path, small(**{"ppo.learning_rate": 2e-5}))) == 2e-5
 
 
+@pytest.mark.slow
 def test_a_run_says_when_it_starts_saves_and_evaluates(tmp_path, capsys):
     train(small(epochs=3, save_every=2), tmp_path, LIBRARY, LIBRARY)
     start, baseline, saved, evaluated = capsys.readouterr().out.splitlines()

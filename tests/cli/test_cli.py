@@ -1,5 +1,6 @@
 """The command as users run it."""
 
+import argparse
 import hashlib
 import json
 import subprocess
@@ -34,6 +35,7 @@ def command(*arguments):
     return subprocess.run([sys.executable, "-m", "protomotions_eval", *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_another_process_and_the_python_call_write_the_same_rows(sim):
     finished = command(*SCORE, *CLIPS, "--sim", sim, "--num-envs", "2", "--criteria", "fall,phc")
     assert (finished.returncode, finished.stderr) == (0, "")
@@ -46,6 +48,7 @@ def test_another_process_and_the_python_call_write_the_same_rows(sim):
     assert origin["checkpoint_sha256"] == hashlib.sha256(Path("policy.onnx").read_bytes()).hexdigest()
 
 
+@pytest.mark.slow
 def test_the_list_of_failed_clips_can_be_scored_again():
     assert main([*SCORE, *CLIPS, "--repeats", "1"]) == 0
     failed = [row for row in read_rows(Path("out")) if row["success"] == "0"]
@@ -96,6 +99,7 @@ def test_bad_input_gets_one_line_and_a_failing_status(capfd, arguments, message)
 
 
 @pytest.mark.parametrize("content", ["too wide", "not onnx"])
+@pytest.mark.slow
 def test_a_policy_that_cannot_run_gets_one_line_from_a_fresh_process(content):
     export("policy.onnx", width=40) if content == "too wide" else Path("policy.onnx").write_text(content)
     finished = command(*SCORE, *CLIPS)
@@ -104,15 +108,29 @@ def test_a_policy_that_cannot_run_gets_one_line_from_a_fresh_process(content):
     assert line.startswith("error: policy.onnx: ")
 
 
+@pytest.mark.slow
 def test_help_does_not_import_torch():
-    script = (
-        "import sys, protomotions_eval.cli as cli\ntry: cli.main(['score', '--help'])\nfinally: print(*sys.modules)"
-    )
+    script = "import sys, protomotions_eval.cli as cli\ntry: cli.main(['--help'])\nfinally: print(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "--criteria" in printed
-    assert "torch" not in printed
+    assert "sim2sim" in printed
+    assert not {"torch", "pydantic"} & set(printed)
 
 
+@pytest.mark.parametrize(
+    "words", ["score", "sweep", "task", "train", "serve", "replay", "pack", "record task", "record tracker"]
+)
+def test_every_flag_has_help(capsys, monkeypatch, words):
+    def check(parser):
+        assert [action.option_strings for action in parser._actions if not (action.help or "").strip()] == []
+        print(parser.format_help())
+
+    monkeypatch.setattr(argparse.ArgumentParser, "print_help", check)
+    with pytest.raises(SystemExit, match="0"):
+        main([*words.split(), "--help"])
+    assert "None:" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_bench_reports_figures_that_agree_with_each_other(capsys):
     assert main(["bench", "policy.onnx", *CLIPS, "--device", "cpu", "--num-envs", "6", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
@@ -122,10 +140,12 @@ def test_bench_reports_figures_that_agree_with_each_other(capsys):
     assert 0.5 < found["useful_share"] <= 1
 
 
+@pytest.mark.slow
 def test_every_public_name_resolves():
     assert all(getattr(pe, name).__name__ == name for name in pe.__all__)
 
 
+@pytest.mark.slow
 def test_every_path_may_start_at_home(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path("run.yaml").write_text("fps: 50\nquat_order: wxyz\nsim: mujoco\nmax_steps: 2\nonly: ~/some.txt")
@@ -161,6 +181,7 @@ def test_a_result_does_not_replace_the_page_of_several(marker):
     assert Path("out/report.html").read_text() == "{}"
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_the_filming_says_that_the_new_result_is_there(monkeypatch, capsys):
     def interrupt(*arguments):
         raise KeyboardInterrupt

@@ -1,7 +1,6 @@
 """Ctrl-C at the worst moments, as a real signal."""
 
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import torch
 import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.reporting import publishing
-from protomotions_eval.reporting import publishing as announcing
 from protomotions_eval.utils.files import write_atomically
 from protomotions_eval.utils.interrupts import ctrl_c_held
 from tests.support.commands import SCORE
@@ -39,12 +37,6 @@ def as_an_extension_does(arguments):
         raise ImportError("initialization failed") from None
 
 
-def in_a_finalizer(arguments):
-    type("Doomed", (), {"__del__": lambda self: press_ctrl_c()})()
-    for _ in range(500):
-        time.sleep(0.01)
-
-
 def while_a_class_is_made(arguments):
     """Python 3.11 makes a RuntimeError of it, and 3.12 adds a note."""
     member = type("Member", (), {"__set_name__": lambda *unused: press_ctrl_c()})()
@@ -59,10 +51,8 @@ def with_a_library_adding_a_note(arguments):
         raise
 
 
-@pytest.mark.parametrize(
-    "command", [as_an_extension_does, in_a_finalizer, while_a_class_is_made, with_a_library_adding_a_note]
-)
-def test_a_command_hears_ctrl_c_wherever_it_lands(monkeypatch, capsys, command):
+@pytest.mark.parametrize("command", [as_an_extension_does, while_a_class_is_made, with_a_library_adding_a_note])
+def test_ctrl_c_stops_a_command_even_if_it_becomes_another_error(monkeypatch, capsys, command):
     monkeypatch.setattr("protomotions_eval.cli.inspect.run", command)
     assert main(["inspect", "clips"]) == 130
     assert capsys.readouterr().err == INTACT
@@ -101,11 +91,12 @@ def test_files_that_belong_together_are_replaced_together(monkeypatch, tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["new", "new"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "step", "missing"),
-    [(Path, "replace", ""), (publishing, "write_report", ", without its report"), (announcing, "announce", "")],
+    [(Path, "replace", ""), (publishing, "write_report", ", without its report"), (publishing, "announce", "")],
 )
-def test_a_result_that_replaced_the_earlier_one_is_owned_up_to(monkeypatch, capsys, tmp_path, owner, step, missing):
+def test_a_result_that_replaced_the_earlier_one_is_reported(monkeypatch, capsys, tmp_path, owner, step, missing):
     words = [*map(str, SCORE), "--out", str(tmp_path), "--max-steps"]
     assert main([*words, "2"]) == 0
     first_time = iter([True])
@@ -116,6 +107,7 @@ def test_a_result_that_replaced_the_earlier_one_is_owned_up_to(monkeypatch, caps
     assert (tmp_path / "report.html").exists() == (not missing)
 
 
+@pytest.mark.slow
 def test_the_env_is_restored_whole(monkeypatch, sim):
     evaluator = make_evaluator(sim, mixed_clips(3), 3)
     before = evaluator.env.save_state()

@@ -1,8 +1,9 @@
-"""Compiling side by side, and the rehearsal that finds out what to compile."""
+"""Compiling in parallel, and the dry run that finds out what to compile."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 import warp as wp
 
@@ -21,7 +22,7 @@ def loaded(kernel):
     return {block_dim for _, block_dim in kernel.module.execs}
 
 
-def test_a_rehearsal_changes_nothing_and_names_what_a_launch_needs():
+def test_a_dry_run_changes_nothing_and_names_what_a_launch_needs():
     device = open_device(None)
     values = wp.ones(3, dtype=int, device=str(device))
 
@@ -38,13 +39,14 @@ def test_a_rehearsal_changes_nothing_and_names_what_a_launch_needs():
     assert ready and loaded(count_up) == ready
 
 
-def test_another_threads_kernels_load_during_a_rehearsal():
+def test_another_threads_kernels_load_during_a_dry_run():
     device, found = open_device("cpu"), []
     with ThreadPoolExecutor(1) as pool:
         variants = variants_of(lambda: found.append(pool.submit(count_up.module.load, "cpu", 1).result()), device)
     assert found[0] is not None and not variants
 
 
+@pytest.mark.slow
 def test_the_first_step_loads_nothing_that_the_simulator_has_not(monkeypatch):
     simulator = make_simulator(pe.g1().model, 4, pe.SimConfig(sim="warp", num_envs=2))
     start, load, late = simulator.qpos.clone(), wp.Module.load, []

@@ -41,7 +41,8 @@ if __name__ == "__main__":
     for name, stops in {"unbroken": [4], "resumed": [2, 4]}.items():
         (out / name).mkdir(exist_ok=True)
         for epochs in stops:
-            config = small(kind="recurrent", epochs=epochs, eval_every=2, **{"ppo.learning_rate": 1.0})  # To be undone.
+            # The learning rate is so high that updates are undone.
+            config = small(kind="recurrent", epochs=epochs, eval_every=2, **{"ppo.learning_rate": 1.0})
             trainer = Trainer(config, fabric, out / name, pe.MotionLib(mixed_clips(5), 50.0))
             trainer.fit()
             fabric.barrier()
