@@ -123,7 +123,7 @@ class PpoAgent:
 
     def _update(self) -> dict[str, float]:
         """Updates the normaliser and then the weights. Together they move the policy by about `target_kl`."""
-        config, rollout = self._config, self.experience
+        config, data = self._config, self.experience
         with torch.no_grad():
             values, last_value = self.model.value(data.observation), self.model.value(self.env.observation)
             advantages = estimate_advantages(data, values, last_value, config.gamma, config.gae_lambda)
