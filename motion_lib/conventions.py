@@ -1,29 +1,20 @@
 """From a recording to a clip. Each convention is read from the file, proved from the data, or else asked for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from motion_lib import evidence
 from motion_lib.clip import Clip, check_fps, check_frames
 from motion_lib.defects import check_has_root_position, check_placement
 from motion_lib.errors import InputError
-from motion_lib.evidence import (
-    QUAT_ORDERS,
-    BodyProof,
-    FloorProof,
-    as_wxyz,
-    joint_columns,
-    order_within_limits,
-    prove_by_bodies,
-    prove_by_floor,
-)
+from motion_lib.evidence import MIN_BODIES, QUAT_ORDERS, BodyProof, FloorProof, as_wxyz
 from motion_lib.formats.recording import MAX_CLIP_BYTES, Recording, bare
 from motion_lib.options import QuatOrder, ReadOptions, Source, Stated
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, JointOrder, Skeleton
 
 _STORED, _STATED, _BY_FORMAT, _BY_BODIES, _BY_FLOOR = "stored", "stated", "format", "bodies", "floor"
-_MIN_BODIES = 4
 _NO_PROOF = BodyProof(None, None)
 
 Value = TypeVar("Value")
@@ -34,8 +25,7 @@ class _Settled(NamedTuple, Generic[Value]):
     basis: str
 
 
-@dataclass(frozen=True)
-class Interpreted:
+class Interpreted(NamedTuple):
     clip: Clip
     reading: str
     """The format and the conventions, each with its basis."""
@@ -52,10 +42,10 @@ def interpret(recording: Recording, source: Source, options: ReadOptions) -> Int
     check_has_root_position(recording.root_pos)
 
     proof: BodyProof | None = _NO_PROOF
-    if recording.body_pos is not None and recording.body_pos.shape[1] >= _MIN_BODIES:
-        proof = prove_by_bodies(rows, recording.body_pos, recording.bodies_in_root_frame, skeleton)
+    if recording.body_pos is not None and recording.body_pos.shape[1] >= MIN_BODIES:
+        proof = evidence.prove_by_bodies(rows, recording.body_pos, recording.bodies_in_root_frame, skeleton)
     joint_order = _joint_order(recording, source, proof, rows[:, ROOT_QPOS:], skeleton)
-    stored_columns = np.array(joint_columns(skeleton, joint_order.value))
+    stored_columns = np.array(evidence.joint_columns(skeleton, joint_order.value))
     rows[:, ROOT_QPOS:] = rows[:, ROOT_QPOS + stored_columns]
     # Before the floor is asked for the quaternion order, which it cannot show of a motion that is not on it.
     known = recording.quat_order if recording.is_quat_order_certain else (proof or _NO_PROOF).quat_order
@@ -155,14 +145,14 @@ def _joint_order(
     if proof is not None and proof.joint_order is not None:
         return _Settled(proof.joint_order, _BY_BODIES)
 
-    usual, in_range = recording.joint_order, order_within_limits(joint_pos, skeleton)
+    usual, in_range = recording.joint_order, evidence.order_within_limits(joint_pos, skeleton)
     # A flag may be meant for other files, so it overrules a format only where the data speaks against the format.
     if flagged is not None and (usual is None or proof is None or in_range == flagged):
         chosen = _Settled(flagged, _STATED)
     else:
         chosen = _Settled(usual or "mujoco", _BY_FORMAT)
     if in_range not in (None, chosen.value):
-        raise InputError(_doubt("its joints pass their limits", "joint_order", chosen.value, in_range, flagged))
+        raise InputError(_doubt("its joints exceed their limits", "joint_order", chosen.value, in_range, flagged))
     return chosen
 
 
@@ -175,7 +165,7 @@ def _quat_order(
         return _Settled(proof.quat_order, _BY_BODIES)
 
     usual, flagged = recording.quat_order, source.defaults.quat_order
-    floor = FloorProof(None) if recording.is_quat_order_certain else prove_by_floor(rows, fps, skeleton)
+    floor = FloorProof(None) if recording.is_quat_order_certain else evidence.prove_by_floor(rows, fps, skeleton)
     claimed = usual or flagged
     if claimed is None:
         if floor.order is None:

@@ -9,13 +9,13 @@ from scipy.linalg import solve_banded
 from scipy.spatial.transform import Rotation
 
 from motion_lib.clip import Clip
-from motion_lib.skeleton import ROOT_QPOS, Skeleton
+from motion_lib.skeleton import ANKLE_HEIGHT, ROOT_QPOS, Skeleton
 
 FPS = 50.0
 IMPOSSIBLE = "levitate"
 
 _SIDES = ("left", "right")
-_PELVIS_HEIGHT, _ANKLE_HEIGHT, _COM_HEIGHT = 0.76, 0.035, 0.68  # m
+_PELVIS_HEIGHT, _COM_HEIGHT = 0.76, 0.68  # m
 _HALF_STANCE, _ANKLE_TO_MIDFOOT, _STEP_HEIGHT = 0.11, 0.03, 0.06  # m
 _SHIFT_FRAMES, _SWING_FRAMES, _REST_FRAMES = 8, 20, 30
 _REST_POSE = {"hip_pitch": -0.3, "knee": 0.6, "ankle_pitch": -0.3, "shoulder_pitch": 0.2, "elbow": 0.9}
@@ -61,7 +61,7 @@ def _stance(place: np.ndarray) -> np.ndarray:
     """Both ankles [2, 4] of a robot that stands at (x, y, heading)."""
     x, y, heading = place
     sideways = _HALF_STANCE * np.array([-np.sin(heading), np.cos(heading)])
-    return np.array([[*((x, y) + sign * sideways), _ANKLE_HEIGHT, heading] for sign in (1, -1)])
+    return np.array([[*((x, y) + sign * sideways), ANKLE_HEIGHT, heading] for sign in (1, -1)])
 
 
 def _stand(frames: int) -> _Plan:

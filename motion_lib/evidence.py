@@ -21,6 +21,7 @@ _SLIP_WEIGHT = 0.2  # s, turns a speed into a distance.
 _FLOOR_NOISE = 0.02  # m
 _AT_REST = 0.3  # m. 75 real clips scored 0.03 to 0.28 when read in the right order.
 
+MIN_BODIES = 4  # Fewer stored bodies than this are no evidence.
 _BODY_FRAMES = 16
 _BODY_NOISE = 1e-4  # m
 _MAX_BODY_GAP = 0.03  # m. Other models of the G1 differ by 1 cm.
@@ -84,9 +85,8 @@ def prove_by_bodies(
     for j, joint_order in enumerate(_JOINT_ORDERS):
         offsets = skeleton.link_offsets(sample[:, ROOT_QPOS:][:, joint_columns(skeleton, joint_order)])
         for q, quat_order in enumerate(QUAT_ORDERS):
-            gaps[q, j] = _gaps(
-                offsets if in_root_frame else link_positions(as_wxyz(sample, quat_order), offsets), stored
-            )
+            links = offsets if in_root_frame else link_positions(as_wxyz(sample, quat_order), offsets)
+            gaps[q, j] = _gaps(links, stored)
     # Some converters leave stale bodies in the first and last frames. No reading fits those, so they get no say.
     sound = gaps.min(axis=(0, 1)) <= _MAX_BODY_GAP
     if sound.mean() < 0.25:

@@ -95,30 +95,22 @@ class MotionLib:
         if len({qpos.shape[1] for qpos in poses}) > 1:
             raise InputError("the clips differ in their number of joints; give clips of one robot")
         no_qvel = np.empty((0, poses[0].shape[1] - 1), np.float32)
-        frames = np.concatenate(poses), np.concatenate([no_qvel if qvel is None else qvel for qvel in velocities])
+        qvel = np.concatenate([no_qvel if it is None else it for it in velocities])
         steps, has_qvel = np.array([len(qpos) - 1 for qpos in poses]), np.array([it is not None for it in velocities])
-        self._adopt(infos, frames, steps, has_qvel, np.array(weights, np.float64), fps)
+        self._set_tables(infos, Tables(np.concatenate(poses), qvel, steps, has_qvel, np.array(weights, float)), fps)
 
     @classmethod
-    def from_tables(cls, clips: Sequence[ClipInfo], tables: Tables, fps: float) -> Self:
-        """Takes the `tables` of an earlier library as they are, without a copy."""
-        library = cls.__new__(cls)
-        library._adopt(clips, (tables.qpos, tables.qvel), tables.steps, tables.has_qvel, tables.weights, fps)
-        return library
-
-    @classmethod
-    def deferred(
-        cls,
-        clips: Sequence[ClipInfo],
-        read_frames: Callable[[], Frames],
-        steps: np.ndarray,
-        has_qvel: np.ndarray,
-        weights: np.ndarray,
-        fps: float,
+    def from_tables(
+        cls, clips: Sequence[ClipInfo], tables: Tables, fps: float, read_frames: Callable[[], Frames] | None = None
     ) -> Self:
-        """A library that calls `read_frames` once, when its frames are first needed."""
+        """Builds a library on existing tables, without copying or checking them.
+
+        Args:
+            read_frames: Is called once, when the frames are first needed, in place of the tables' `qpos` and `qvel`.
+        """
         library = cls.__new__(cls)
-        library._adopt(clips, read_frames, steps, has_qvel, weights, fps)
+        library._set_tables(clips, tables, fps)
+        library._frames = read_frames or library._frames
         return library
 
     @property
@@ -161,18 +153,10 @@ class MotionLib:
             self._frames = self._frames()
         return self._frames
 
-    def _adopt(
-        self,
-        clips: Sequence[ClipInfo],
-        frames: Frames | Callable[[], Frames],
-        steps: np.ndarray,
-        has_qvel: np.ndarray,
-        weights: np.ndarray,
-        fps: float,
-    ) -> None:
-        self._frames = frames
-        self.clips, self.steps, self.weights, self.fps = list(clips), steps, weights, fps
-        self.starts, self.qvel_starts = first_rows(steps, has_qvel)
+    def _set_tables(self, clips: Sequence[ClipInfo], tables: Tables, fps: float) -> None:
+        self._frames = tables.qpos, tables.qvel
+        self.clips, self.steps, self.weights, self.fps = list(clips), tables.steps, tables.weights, fps
+        self.starts, self.qvel_starts = first_rows(tables.steps, tables.has_qvel)
 
 
 def first_rows(steps: np.ndarray, has_qvel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -209,14 +193,14 @@ def _store(clip: Clip, fps: float, skeleton: Skeleton | None) -> StoredClip:
         return StoredClip.of(clip, fps, defects)
 
 
-def _merged(twins: list[StoredClip]) -> StoredClip:
+def _merged(duplicates: list[StoredClip]) -> StoredClip:
     """Clips of the same content as one, under the first of their names."""
-    first = min(twins, key=lambda clip: clip.info.name)
-    if len(twins) == 1:
+    first = min(duplicates, key=lambda clip: clip.info.name)
+    if len(duplicates) == 1:
         return first
-    names = {name for twin in twins for name in (twin.info.name, *twin.info.aliases)}
+    names = {name for clip in duplicates for name in (clip.info.name, *clip.info.aliases)}
     info = replace(first.info, aliases=tuple(sorted(names - {first.info.name})))
-    return first._replace(info=info, weight=max(twin.weight for twin in twins))
+    return first._replace(info=info, weight=max(clip.weight for clip in duplicates))
 
 
 def _stored_frames(clip: Clip, fps: float) -> tuple[np.ndarray, np.ndarray | None]:

@@ -4,11 +4,9 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import yaml
 from pydantic import ValidationError
 
 from motion_lib.errors import InputError
@@ -16,10 +14,10 @@ from motion_lib.formats.recording import check_size
 from motion_lib.library import ClipInfo
 from motion_lib.options import Entry, Stated
 from motion_lib.paths import user_path
+from motion_lib.yaml_files import load_yaml
 
 SUFFIXES = (".txt", ".yaml", ".yml")
 _MAX_BYTES = 64 * 2**20
-_MAX_DEPTH = 16
 # ProtoMotions' and TWIST2's bookkeeping. ProtoMotions cuts sub_motions when it makes a .motion file, not on loading.
 _NOTES = ("idx", "description", "sub_motions")
 # What a plain line would not give back: control characters, backslashes, and what is stripped from its ends.
@@ -81,7 +79,7 @@ def _parse_line(line: str, folder: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def _read_manifest(path: Path) -> ClipList:
-    content = _parse_yaml(path.read_bytes())
+    content = load_yaml(path.read_bytes(), verbatim=True)
     top = dict(content) if isinstance(content, dict) else {"motions": content}
     motions, root = top.pop("motions", None), top.pop("root_path", "")
     if not isinstance(motions, list) or not isinstance(root, str):
@@ -115,27 +113,3 @@ def _validated(schema: type[Settings], fields: dict[str, Any], place: str) -> Se
     close = difflib.get_close_matches(key.lower(), schema.model_fields, n=1)
     fix = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(schema.model_fields)}"
     raise InputError(f"{place}: unknown key {key!r}; {fix}")
-
-
-class _Loader(yaml.CBaseLoader):
-    """Builds only lists, dicts and text, so a clip called `001` or `no` keeps its name."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        mapping = super().construct_mapping(node, deep)
-        # A forgotten dash would otherwise drop the clip above it.
-        if len(mapping) < len(node.value):
-            raise InputError(f"the block at line {node.start_mark.line + 1} repeats a key; start each clip with a dash")
-        return mapping
-
-
-def _parse_yaml(text: bytes) -> Any:
-    try:
-        # The fast loader recurses in C, where deep nesting would crash the process.
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_DEPTH:
-                raise InputError(f"it nests deeper than the limit of {_MAX_DEPTH} levels; write a flat list of clips")
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None

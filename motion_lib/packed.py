@@ -125,7 +125,8 @@ class PackedFile:
             with error_context(self.path):
                 return self._read_frames(np.arange(len(clips)), steps, replaced)
 
-        library = MotionLib.deferred(clips, read_frames, steps, self._has_qvel, self._weights, self.fps)
+        tables = Tables(np.empty(0), np.empty(0), steps, self._has_qvel, self._weights)
+        library = MotionLib.from_tables(clips, tables, self.fps, read_frames)
         library.file = None if replaced else self.path
         return library
 

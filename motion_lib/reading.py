@@ -10,24 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from motion_lib import packed
+from motion_lib import defects, packed
 from motion_lib.clip import Clip
 from motion_lib.conventions import interpret
-from motion_lib.defects import (
-    check_placement,
-    find_start_glitch,
-    head_length,
-    may_be_misplaced,
-    start_jumps,
-    without_start_glitch,
-)
 from motion_lib.errors import InputError, NotAClipError, error_context, refuse_files
+from motion_lib.formats import is_lerobot_dataset
 from motion_lib.formats.recording import Recording
 from motion_lib.library import MotionLib, StoredClip
 from motion_lib.options import Entry, ReadOptions, Selection, Source
 from motion_lib.paths import distinct_names
-from motion_lib.skeleton import ROOT_QPOS
-from motion_lib.sources import clip_name, is_lerobot_dataset
+from motion_lib.sources import clip_name
 
 # Readers are imported on use: onnx alone would add half a second to the start of every worker.
 _READERS = {
@@ -177,11 +169,11 @@ def _to_recheck(file: packed.PackedFile, motion_ids: Sequence[int]) -> frozenset
     suspects: list[int] = []
     for start in range(0, len(ids), _HEADS_PER_BATCH):
         batch = ids[start : start + _HEADS_PER_BATCH]
-        heads = file.heads(batch.tolist(), head_length(file.fps))
+        heads = file.heads(batch.tolist(), defects.head_length(file.fps))
         with np.errstate(all="ignore"):  # These frames are not yet checked against their digests.
-            has_glitch = start_jumps(heads, file.steps[batch] + 1, file.fps).any(axis=(1, 2))
+            has_glitch = defects.start_jumps(heads, file.steps[batch] + 1, file.fps).any(axis=(1, 2))
             has_defects = np.array([bool(file.clips[i].defects) for i in batch])
-            suspects += batch[has_glitch | (has_defects & may_be_misplaced(heads[:, 0]))].tolist()
+            suspects += batch[has_glitch | (has_defects & defects.may_be_misplaced(heads[:, 0]))].tolist()
     return frozenset(file.clips[i].digest for i in suspects)
 
 
@@ -306,33 +298,29 @@ def _names_of(member: _Member) -> list[str]:
     return [] if member.name is None else [member.name]
 
 
-def _as_recording(clip: StoredClip, joint_names: tuple[str, ...], fps: float) -> Recording:
-    root_pos, root_quat, joint_pos = np.hsplit(clip.qpos, [3, ROOT_QPOS])
-    known = Recording("packed", root_pos, root_quat, joint_pos, fps, "wxyz", None, joint_names, qvel=clip.qvel)
-    return replace(known, is_quat_order_certain=True, name=clip.info.name, weight=clip.weight)
-
-
 def _stored(member: _Member, packing: _Packing, source: Source, options: ReadOptions) -> StoredClip:
     if isinstance(member, Recording):
         return _from_recording(member, source, options)
     if _is_unchanged(source, packing.joint_names, options):
         if member.info.digest not in packing.to_recheck:
             return member
-        check_placement([member.qpos], options.skeleton, is_recentred=True)
-        if find_start_glitch(Clip(member.info.name, member.qpos, options.control_fps)) is None:
+        defects.check_placement([member.qpos], options.skeleton, is_recentred=True)
+        if defects.find_start_glitch(Clip(member.info.name, member.qpos, options.control_fps)) is None:
             return member
         if source.stated.trim_start == 0:
             return member._replace(info=replace(member.info, entry=Entry(clip=member.info.name, trim_start=0)))
-    stored = _from_recording(_as_recording(member, packing.joint_names, options.control_fps), source, options)
+    fields = {"qvel": member.qvel, "name": member.info.name, "weight": member.weight}
+    recording = Recording.from_qpos("packed", member.qpos, options.control_fps, packing.joint_names, **fields)
+    stored = _from_recording(recording, source, options)
     return stored._replace(info=replace(stored.info, aliases=member.info.aliases))
 
 
 def _from_recording(recording: Recording, source: Source, options: ReadOptions) -> StoredClip:
     read = interpret(recording, source, options)
-    clip, defects = without_start_glitch(read.clip, options.skeleton, read.relied_on.trim_start)
+    clip, found = defects.without_start_glitch(read.clip, options.skeleton, read.relied_on.trim_start)
     if read.relied_on.frame_per_step:
         clip = replace(clip, fps=options.control_fps, qvel=clip.velocities())
-    stored = StoredClip.of(clip, options.control_fps, defects)
+    stored = StoredClip.of(clip, options.control_fps, found)
     info = replace(stored.info, reading=read.reading, entry=Entry(clip=recording.name).over(read.relied_on))
     return stored._replace(info=info, weight=recording.weight)
 

@@ -9,23 +9,16 @@ from pathlib import Path
 
 from motion_lib import lists, packed
 from motion_lib.errors import InputError, error_context
+from motion_lib.formats import LEROBOT_INFO, is_lerobot_dataset
 from motion_lib.options import Names, Source, Stated
 from motion_lib.paths import matching, user_path, walk
 
 # A policy's embedded clip, and a list, are read only when they are asked for.
 _FOUND_IN_FOLDERS = (".csv", ".npz", ".pkl", ".motion", ".pt", packed.SUFFIX)
-_SONIC_TABLES = {
-    "joint_pos.csv",
-    "joint_vel.csv",
-    "body_pos.csv",
-    "body_quat.csv",
-    "body_lin_vel.csv",
-    "body_ang_vel.csv",
-}
+_SONIC_TABLES = ("joint_pos.csv", "joint_vel.csv", *(f"body_{it}.csv" for it in ("pos", "quat", "lin_vel", "ang_vel")))
 # The tables that commands write, each with the file beside it by which it is known.
 _RESULT_TABLES = {"episodes.csv": "summary.json", "differences.csv": "sim2sim.json"}
 _MAX_LIST_DEPTH = 4
-LEROBOT_INFO = Path("meta", "info.json")
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -59,10 +52,6 @@ def names_from(given: Iterable[str]) -> Names:
 def clip_name(path: Path) -> str:
     """A file's stem, or the whole name of a folder."""
     return path.stem if path.suffix.lower() in (*_FOUND_IN_FOLDERS, ".onnx") else path.name
-
-
-def is_lerobot_dataset(path: Path) -> bool:
-    return (path / LEROBOT_INFO).is_file() and any(path.glob("data/chunk-*"))
 
 
 def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]:

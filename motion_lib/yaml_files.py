@@ -27,7 +27,7 @@ _REAL = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
 
-def load_yaml(text: str | bytes, *, typed: bool = False) -> Any:
+def load_yaml(text: str | bytes, *, typed: bool = False, verbatim: bool = False) -> Any:
     """Returns nested dicts and lists. Keys are always text. Errors give the line but not the file.
 
     Args:
@@ -36,9 +36,10 @@ def load_yaml(text: str | bytes, *, typed: bool = False) -> Any:
             If True, unquoted decimal numbers, booleans and nulls become Python's, for settings that have no schema.
             Python tags are then read as plain data: a function becomes its dotted name, and an object becomes its
             arguments or its fields. Nothing is imported.
+        verbatim: If True, tags are ignored and nulls stay text too, so that `~` can be the home folder.
     """
     try:
-        return _Reader(text, typed).read_document()
+        return _Reader(text, typed, verbatim).read_document()
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
 
@@ -52,9 +53,9 @@ class _Anchored(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, text: str | bytes, typed: bool) -> None:
+    def __init__(self, text: str | bytes, typed: bool, verbatim: bool) -> None:
         self._events: Iterator[Any] = yaml.parse(text, yaml.CBaseLoader)
-        self._typed = typed
+        self._typed, self._verbatim = typed, verbatim
         self._anchors: dict[str, _Anchored] = {}
         self._repeats_left = _MAX_REPEATED + _MAX_REPEATED_PER_CHARACTER * len(text)
         self._size = 0  # Of all that has been read, with aliases written out.
@@ -74,12 +75,13 @@ class _Reader:
         """The node that starts with this event, and that lies within `depth` lists and mappings."""
         if isinstance(event, yaml.AliasEvent):
             return self._read_alias(event, depth)
-        self._check_tag(event)
+        if not self._verbatim:
+            self._check_tag(event)
         size_before, deepest_before, self._deepest = self._size, self._deepest, depth
         self._size += _NODE_SIZE
         if isinstance(event, yaml.ScalarEvent):
             self._size += len(event.value)
-            value = self._read_scalar(event)
+            value = event.value if self._verbatim else self._read_scalar(event)
         else:
             self._reach(event, depth + 1)
             read = self._read_list if isinstance(event, yaml.SequenceStartEvent) else self._read_mapping

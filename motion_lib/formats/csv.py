@@ -10,15 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from motion_lib.errors import InputError
 from motion_lib.formats.recording import Recording, bare, quaternions
-from motion_lib.formats.table import (
-    JointColumns,
-    Table,
-    in_numbered_order,
-    joint_columns,
-    names_other_quantity,
-    read_table,
-    words,
-)
+from motion_lib.formats.table import Table, in_numbered_order, joint_columns, names_other_quantity, read_table, words
 from motion_lib.options import ReadOptions
 from motion_lib.skeleton import ROOT_QPOS
 
@@ -40,7 +32,7 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     header, rows = [table.labels[column] for column in order], table.rows[:, order] if order else table.rows
     labels, joints = [bare(label) for label in header], joint_columns(header, options.skeletons)
     if set(labels) >= set(_BONES_SEED_ROOT):
-        return [_bones_seed(Table(labels, rows, table.clock), joints)]
+        return [_bones_seed(Table(header, rows, table.clock), options)]
 
     # Columns that the header does not tell are taken in the usual order: position, quaternion, joints.
     position, quat = _labelled(labels, _POSITION_LABELS), _labelled(labels, _QUAT_LABELS)
@@ -63,9 +55,10 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     return [replace(recording, quat_order="wxyz" if quat else None, joint_names=joints.names if joints else None)]
 
 
-def _bones_seed(table: Table, joints: JointColumns | None) -> Recording:
+def _bones_seed(table: Table, options: ReadOptions) -> Recording:
     """Centimetres and degrees. The root's angles are about the fixed x, y and z axes, in that order."""
-    labels, rows, clock = table
+    header, rows, clock = table
+    labels, joints = [bare(label) for label in header], joint_columns(header, options.skeletons)
     root_pos, angles = np.hsplit(rows[:, [labels.index(label) for label in _BONES_SEED_ROOT]], 2)
     # A root that has no height, or stays high along y, is refused later for its real cause.
     is_low = 0 < np.abs(root_pos[:, 2]).max() < _MIN_BONES_SEED_HEIGHT

@@ -5,18 +5,17 @@ HumanoidArena's `semantic_v3` layout describes.
 """
 
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from motion_lib.errors import InputError, NotAClipError, error_context
+from motion_lib.formats import LEROBOT_INFO
 from motion_lib.formats.recording import Recording, check_size
 from motion_lib.options import ReadOptions
 from motion_lib.semantic_v3 import JOINT_PREFIX, ROOT_NAMES, decode_root
 from motion_lib.skeleton import ROOT_QPOS
-from motion_lib.sources import LEROBOT_INFO
 
 try:
     import pyarrow
@@ -47,9 +46,9 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     with error_context(LEROBOT_INFO):
         info = _read_info(path / LEROBOT_INFO)
     if len(info.names("qpos")) > ROOT_QPOS:
-        key, decode = "qpos", _played
+        key = "qpos"
     elif info.names("action")[: len(ROOT_NAMES)] == ROOT_NAMES:
-        key, decode = "action", _commanded
+        key = "action"
     else:
         raise NotAClipError(
             "this LeRobot dataset has no poses; expected a `qpos` feature, or an `action` with the names of "
@@ -62,9 +61,8 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
         raise InputError(f"data/ has {frames:,} frames and {LEROBOT_INFO} says {info.total_frames}; copy it whole")
     recordings = []
     for index, rows in sorted(episodes.items()):
-        root, joint_pos, joints = decode(rows, names)
-        known = Recording(f"LeRobot {key}", root[:, :3], root[:, 3:], joint_pos, info.fps, "wxyz", None, joints)
-        recordings.append(replace(known, is_quat_order_certain=True, name=f"episode_{index:06}"))
+        qpos, joints = (rows, names[ROOT_QPOS:]) if key == "qpos" else _decode_actions(rows, names)
+        recordings.append(Recording.from_qpos(f"LeRobot {key}", qpos, info.fps, joints, name=f"episode_{index:06}"))
     return recordings
 
 
@@ -110,11 +108,7 @@ def _columns(file: Path, key: str, width: int) -> tuple[np.ndarray, np.ndarray, 
         raise InputError(f"expected Parquet with {expected}; copy the dataset again, or finalize() it") from None
 
 
-def _played(rows: np.ndarray, names: list[str]) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
-    """The root's poses, the joint angles and the joints' names."""
-    return rows[:, :ROOT_QPOS], rows[:, ROOT_QPOS:], tuple(names[ROOT_QPOS:])
-
-
-def _commanded(rows: np.ndarray, names: list[str]) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+def _decode_actions(rows: np.ndarray, names: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Returns the `qpos` that `semantic_v3` actions describe, and the names of its joints."""
     joints = {i: name.removeprefix(JOINT_PREFIX) for i, name in enumerate(names) if name.startswith(JOINT_PREFIX)}
-    return decode_root(rows), rows[:, list(joints)], tuple(joints.values())
+    return np.hstack([decode_root(rows), rows[:, list(joints)]]), list(joints.values())

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 
 from motion_lib.clip import Clip, check_frames, root_rotation
 from motion_lib.errors import InputError
-from motion_lib.evidence import as_wxyz, prove_by_bodies
+from motion_lib.evidence import MIN_BODIES, QUAT_ORDERS, as_wxyz, prove_by_bodies
 from motion_lib.formats.recording import Recording, check_size, numbers, stored_names
 from motion_lib.options import QuatOrder, ReadOptions
 from motion_lib.paths import link_chain
@@ -25,7 +25,6 @@ HOLOSOMA_BODY = "torso_link"
 
 _BEYONDMIMIC_TABLES = {"joint_pos", "joint_vel", "body_pos_w", "body_quat_w", "body_lin_vel_w", "body_ang_vel_w"}
 _HOLOSOMA_TABLES = {"joint_pos", "joint_vel", "ref_pos_xyz", "ref_quat_xyzw"}
-_MIN_BODIES = 4
 # The correlation between stored angular velocities and the turning of the quaternions that shows an order to be right.
 _MIN_CORRELATION = 0.8
 
@@ -37,40 +36,15 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     stored = constants(model)
     gathers = (node for node in model.graph.node if node.op_type == "Gather" and node.input and node.output)
     tables = {node.output[0]: stored[node.input[0]] for node in gathers if node.input[0] in stored}
-    proved_order: QuatOrder | None
-    if is_beyondmimic := tables.keys() >= _BEYONDMIMIC_TABLES:
-        joint_names, rows, root_vel, proved_order = _beyondmimic(tables, metadata(model), options)
-    elif tables.keys() >= _HOLOSOMA_TABLES:
-        (joint_names, rows, root_vel), proved_order = _holosoma(tables, metadata(model), options), "wxyz"
-    else:
-        raise InputError("it has no embedded clip; pass the clips to score with --motions")
-    qvel = np.hstack([root_vel, numbers(tables, "joint_vel", len(rows), len(joint_names))])
-    root_pos, root_quat, joint_pos = np.hsplit(rows, [3, ROOT_QPOS])
-    embedded = Recording(
-        "ONNX",
-        root_pos,
-        root_quat,
-        joint_pos,
-        options.control_fps,
-        proved_order or "wxyz",
-        None,
-        joint_names,
-        body_pos=tables["body_pos_w"] if is_beyondmimic else None,
-        qvel=qvel,
-        is_quat_order_certain=proved_order is not None,
-    )
-    return [embedded]
+    if tables.keys() >= _BEYONDMIMIC_TABLES:
+        return [_beyondmimic(tables, metadata(model), options)]
+    if tables.keys() >= _HOLOSOMA_TABLES:
+        return [_holosoma(tables, metadata(model), options)]
+    raise InputError("it has no embedded clip; pass the clips to score with --motions")
 
 
-def _beyondmimic(
-    tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions
-) -> tuple[tuple[str, ...], np.ndarray, np.ndarray, QuatOrder | None]:
-    """Reads the tables of BeyondMimic and mjlab. Their quaternions are wxyz, but xyzw from Isaac Lab 3 on.
-
-    Returns:
-        The joints' names; rows of the root's position, its quaternion as stored and the joint angles in that order;
-        the root's part of `qvel`; and the order of the quaternions, or None if the tables do not show it.
-    """
+def _beyondmimic(tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions) -> Recording:
+    """Reads the tables of BeyondMimic and mjlab. Their quaternions are wxyz, but xyzw from Isaac Lab 3 on."""
     joint_names, body_names = (described.get(key, "").split(",") for key in ("joint_names", "body_names"))
     if "joint_names" not in described or options.skeleton.link_names[0] not in body_names:
         raise InputError("its metadata does not name this robot's joints and root body; export it for this robot")
@@ -85,7 +59,9 @@ def _beyondmimic(
     check_frames(rows)
     order = _order_by_bodies(rows, bodies[0], joint_names, options) or _order_by_turning(rows, ang_vel)
     local_ang_vel = root_rotation(as_wxyz(rows, order or "wxyz")).apply(ang_vel, inverse=True)
-    return tuple(joint_names), rows, np.hstack([lin_vel, local_ang_vel]), order
+    qvel = np.hstack([lin_vel, local_ang_vel, numbers(tables, "joint_vel", *joint_pos.shape)])
+    recording = Recording.from_qpos("ONNX", rows, options.control_fps, joint_names, qvel=qvel, body_pos=bodies[0])
+    return replace(recording, quat_order=order or "wxyz", is_quat_order_certain=order is not None)
 
 
 def _order_by_bodies(
@@ -93,7 +69,7 @@ def _order_by_bodies(
 ) -> QuatOrder | None:
     """The order of quaternions under which kinematics lead to the stored bodies [frames, bodies, 3]."""
     skeleton = _skeleton_with(joint_names, options)
-    if skeleton is None or body_pos.shape[1] < _MIN_BODIES:
+    if skeleton is None or body_pos.shape[1] < MIN_BODIES:
         return None
     columns = [*range(ROOT_QPOS), *(ROOT_QPOS + joint_names.index(name) for name in skeleton.joint_names)]
     proof = prove_by_bodies(rows[:, columns], body_pos, False, skeleton)
@@ -112,7 +88,7 @@ def _order_by_turning(rows: np.ndarray, ang_vel: np.ndarray) -> QuatOrder | None
     """
     between_frames = ang_vel[1:] + ang_vel[:-1]
     fitting: list[QuatOrder] = []
-    for order in get_args(QuatOrder):
+    for order in QUAT_ORDERS:
         rotation = root_rotation(as_wxyz(rows, order))
         turns = (rotation[1:] * rotation[:-1].inv()).as_rotvec()
         if np.vdot(turns, between_frames) > _MIN_CORRELATION * np.linalg.norm(turns) * np.linalg.norm(between_frames):
@@ -124,13 +100,8 @@ def _skeleton_with(joint_names: Sequence[str], options: ReadOptions) -> Skeleton
     return next((it for it in options.skeletons if set(it.joint_names) <= set(joint_names)), None)
 
 
-def _holosoma(
-    tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions
-) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-    """The joints' names, `qpos` with the joints in that order, and the root's part of `qvel`.
-
-    Only the reference body's pose is stored, so the root's is found by going back through the joints between them.
-    """
+def _holosoma(tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions) -> Recording:
+    """Reads holosoma's tables. They hold only the reference body's pose, so the root's is computed by kinematics."""
     try:
         joint_names = stored_names({"names": json.loads(described["dof_names"])}, "names") or ()
     except (KeyError, ValueError, RecursionError):
@@ -149,7 +120,9 @@ def _holosoma(
     rotation = Rotation.from_quat(body_quat.astype(np.float64)) * Rotation.from_quat(quat, scalar_first=True).inv()
     root_pos = body_pos - rotation.apply(offset)
     qpos = np.hstack([root_pos, rotation.as_quat(scalar_first=True), joint_pos])
-    return joint_names, qpos, Clip(body, qpos, options.control_fps).velocities()[:, :ROOT_QVEL]
+    root_vel = Clip(body, qpos, options.control_fps).velocities()[:, :ROOT_QVEL]
+    qvel = np.hstack([root_vel, numbers(tables, "joint_vel", *joint_pos.shape)])
+    return Recording.from_qpos("ONNX", qpos, options.control_fps, joint_names, qvel=qvel)
 
 
 def holosoma_body(described: dict[str, str]) -> str:

@@ -38,7 +38,10 @@ def load_pickle(path: Path) -> Any:
     check_size(path)
     content = path.read_bytes()
     try:
-        _check_sizes(content)
+        # The unpickler allocates whatever a length or a memo index asks for, so one bad byte can cost gigabytes.
+        for opcode, argument, position in pickletools.genops(content):
+            if opcode.name.endswith("PUT") and argument > position:  # type: ignore[operator]
+                raise ValueError("a memo index is out of range")
         return _Unpickler(io.BytesIO(content), encoding="latin1").load()
     except InputError:
         raise
@@ -46,13 +49,6 @@ def load_pickle(path: Path) -> Any:
         raise InputError(
             f"it is not a whole pickle ({error!s:.80}); save it again with pickle.dump, not joblib"
         ) from None
-
-
-def _check_sizes(content: bytes) -> None:
-    """The unpickler allocates whatever a length or a memo index asks for, so one bad byte can cost gigabytes."""
-    for opcode, argument, position in pickletools.genops(content):
-        if opcode.name.endswith("PUT") and argument > position:  # type: ignore[operator]
-            raise ValueError("a memo index is out of range")
 
 
 def substitute(module: str, name: str) -> Callable[..., Any]:

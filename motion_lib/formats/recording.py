@@ -2,17 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from motion_lib.errors import InputError
 from motion_lib.options import QuatOrder
-from motion_lib.skeleton import JointOrder
+from motion_lib.skeleton import ROOT_QPOS, JointOrder
 
 MAX_CLIP_BYTES = 512 * 2**20
 """The most that one clip may hold, on disk or unpacked. An hour of the G1 at 120 fps is 150 MB as CSV."""
@@ -57,14 +57,19 @@ class Recording:
     weight: float = 1.0
     clock: Clock | None = None
 
+    @classmethod
+    def from_qpos(cls, format: str, qpos: np.ndarray, fps: float, joint_names: Iterable[str], **fields: Any) -> Self:
+        """Builds a recording from rows [frames, 7 + joints] whose quaternions are, by default, known to be wxyz."""
+        root_pos, root_quat, joint_pos = np.hsplit(qpos, [3, ROOT_QPOS])
+        fields = {"quat_order": "wxyz", "is_quat_order_certain": True} | fields
+        return cls(format, root_pos, root_quat, joint_pos, fps, joint_names=tuple(joint_names), **fields)
+
     def __post_init__(self) -> None:
         arrays = (self.root_pos, self.root_quat, self.joint_pos, self.body_pos, self.qvel)
         if len(lengths := {len(array) for array in arrays if array is not None}) > 1:
             raise InputError(f"its arrays have {min(lengths)} to {max(lengths)} frames; save them at one length")
-        if self.joint_names is not None and len(self.joint_names) != self.joint_pos.shape[1]:
-            raise InputError(
-                f"it names {len(self.joint_names)} joints and has {self.joint_pos.shape[1]}; save it again"
-            )
+        if self.joint_names is not None and len(self.joint_names) != (joints := self.joint_pos.shape[1]):
+            raise InputError(f"it names {len(self.joint_names)} joints and has {joints}; save it again")
 
 
 def check_size(path: Path, limit: int = MAX_CLIP_BYTES) -> None:

@@ -220,7 +220,7 @@ def test_a_manifest_states_conventions_for_all_and_for_each(tmp_path):
         (MANIFEST.replace("weight", "wieght"), "entry 1: unknown key 'wieght'; did you mean 'weight'"),
         (MANIFEST.replace("2.5", "-1"), "entry 1: weight: .* greater than or equal to 0"),
         (MANIFEST.replace("2.5", "2,5"), "entry 1: weight: .* valid number"),
-        (MANIFEST.replace("- file: clips/dance1", "  file: clips/dance1"), "line 2 repeats a key"),
+        (MANIFEST.replace("- file: clips/dance1", "  file: clips/dance1"), "line 4: this block repeats the key 'file'"),
         (MANIFEST + "  - weight: 1", "entry 3 names no file"),
         (MANIFEST + "    sub_motions: [{timings: {start: 1}}]", "use trim_start and trim_end"),
         ("motions: [a.yaml]", "does this one name itself"),
