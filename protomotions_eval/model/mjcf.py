@@ -132,6 +132,13 @@ def _drive(model: mujoco.MjModel, joint: int) -> tuple[float, float, float]:
     return stiffness, damping, min(limits, default=np.nan)
 
 
+def colliding_geoms(model: mujoco.MjModel) -> np.ndarray:
+    """Returns a mask [geoms] of the geoms that collide, through their contact masks or in an explicit pair."""
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
+    return collides
+
+
 def sole_spheres(model: mujoco.MjModel, feet: Sequence[str]) -> np.ndarray:
     """[feet, spheres, 4]: centre in the foot's frame, and radius. A foot with fewer spheres repeats some."""
     soles = [_spheres(model, foot) for foot in feet]
@@ -140,10 +147,8 @@ def sole_spheres(model: mujoco.MjModel, feet: Sequence[str]) -> np.ndarray:
 
 def _spheres(model: mujoco.MjModel, foot: str) -> list[list[float]]:
     """The two ends of each capsule, and the corners of the box around any other shape."""
-    collides = (model.geom_contype | model.geom_conaffinity) != 0
-    collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
     spheres = []
-    for geom in np.flatnonzero(collides & (model.geom_bodyid == model.body(foot).id)):
+    for geom in np.flatnonzero(colliding_geoms(model) & (model.geom_bodyid == model.body(foot).id)):
         if mujoco.mjtGeom(model.geom_type[geom]) in _ROUND:
             radius, half_length, _ = model.geom_size[geom]
             points = np.array([[0, 0, -half_length], [0, 0, half_length]])

@@ -14,7 +14,6 @@ from motion_lib.errors import InputError, printable
 from motion_lib.library import MotionLib
 from motion_lib.options import QuatOrder, ReadOptions, Selection, Stated
 from motion_lib.options import split as split_by_content
-from motion_lib.packed import save_packed
 from motion_lib.paths import user_path
 from motion_lib.reading import Findings, load_library, read_sources
 from motion_lib.skeleton import JointOrder
@@ -22,7 +21,6 @@ from motion_lib.sources import Paths, find_sources, names_from
 from protomotions_eval.model.robot import Robot, g1
 from protomotions_eval.utils.config import Config, OneOrMore, OneOrMoreNames
 from protomotions_eval.utils.files import prepare_folder, staged
-from protomotions_eval.utils.files import remove_unfinished as remove_unfinished
 
 Motions = Paths | MotionLib | list[Clip]
 
@@ -116,6 +114,11 @@ def pack(
     return libraries
 
 
+def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
+    with staged(path.parent, [path.name]) as staging:
+        packed.save_packed(library, joint_names, staging / path.name)
+
+
 def is_in_memory(motions: Motions | None) -> bool:
     return isinstance(motions, MotionLib) or (isinstance(motions, list) and any(isinstance(it, Clip) for it in motions))
 
@@ -150,8 +153,3 @@ def _prepare(
     selection = Selection(*(None if names is None else names_from(names) for names in (config.only, config.exclude)))
     defaults = Stated(**config.model_dump(include=set(Stated.model_fields)))
     return config, ReadOptions(robot or g1(), control_fps, g1(), selection), defaults
-
-
-def save_library(library: MotionLib, joint_names: Sequence[str], path: Path) -> None:
-    with staged(path.parent, [path.name]) as staging:
-        save_packed(library, joint_names, staging / path.name)

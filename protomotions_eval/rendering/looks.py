@@ -9,6 +9,7 @@ import mujoco
 
 from motion_lib.errors import InputError
 from motion_lib.paths import user_path
+from protomotions_eval.model.mjcf import colliding_geoms
 from protomotions_eval.model.robot import Robot, g1
 from protomotions_eval.utils.config import read_yaml
 
@@ -30,13 +31,14 @@ def dressed(robot: Robot, meshes: Path | None = None) -> mujoco.MjSpec:
     spec, is_g1 = robot.spec(), robot.link_names == g1().link_names
     if meshes is not None and not is_g1:
         raise InputError(f"{meshes}: a folder of meshes is for the G1's links; name this robot's meshes in its MJCF")
-    if meshes is None and _has_own_looks(robot.model):
+    is_visual_only = (robot.model.geom_bodyid > 0) & (robot.model.geom_group <= SHOWN) & ~colliding_geoms(robot.model)
+    if meshes is None and is_visual_only.any():
         return spec
     for geom in spec.bodies[1].find_all(mujoco.mjtObj.mjOBJ_GEOM):
         geom.group = HIDDEN if is_g1 else SHOWN
         geom.rgba[3] = 1
     if is_g1:
-        _dress_g1(spec, robot, meshes)
+        _add_g1_visuals(spec, robot, None if meshes is None else mesh_folder(meshes))
     return spec
 
 
@@ -46,24 +48,16 @@ def mesh_folder(path: str | Path) -> Path:
     return user_path(path).absolute()
 
 
-def _has_own_looks(model: mujoco.MjModel) -> bool:
-    for_show = (
-        (model.geom_bodyid > 0) & (model.geom_group <= SHOWN) & (model.geom_contype | model.geom_conaffinity == 0)
-    )
-    for_show[[*model.pair_geom1, *model.pair_geom2]] = False
-    return bool(for_show.any())
-
-
-def _dress_g1(spec: mujoco.MjSpec, robot: Robot, meshes: Path | None) -> None:
-    looks, files = _g1_looks(), None if meshes is None else _MeshFolder(meshes)
+def _add_g1_visuals(spec: mujoco.MjSpec, robot: Robot, meshes: Path | None) -> None:
+    looks = _g1_looks()
     for name, material in looks["materials"].items():
         spec.add_material(name=f"looks/{name}", **material)
     for link in robot.link_names:
-        if files is None:
+        if meshes is None:
             shapes = list(_shapes(looks["primitives"], link))
         else:
             named = list(_shapes(looks["meshes"], link)) or [{"material": "silver", "meshname": link}]
-            shapes = [shape | {"type": "mesh", "meshname": files.add(spec, shape["meshname"])} for shape in named]
+            shapes = [it | {"type": "mesh", "meshname": _add_mesh(spec, meshes, it["meshname"])} for it in named]
         for shape in shapes:
             own = {
                 "type": getattr(mujoco.mjtGeom, f"mjGEOM_{shape['type'].upper()}"),
@@ -74,8 +68,11 @@ def _dress_g1(spec: mujoco.MjSpec, robot: Robot, meshes: Path | None) -> None:
             spec.body(link).add_geom(
                 **shape | own, rgba=[0.5, 0.5, 0.5, 1], group=SHOWN, contype=0, conaffinity=0, mass=0
             )
-    if files is not None:
-        files.check(spec)
+    if meshes is not None:
+        try:
+            spec.compile()
+        except ValueError as error:
+            raise InputError(f"{meshes}: MuJoCo cannot load a mesh: {' '.join(str(error).split())}") from None
 
 
 def _shapes(by_link: dict[str, list[_Shape]], link: str) -> Iterator[_Shape]:
@@ -96,24 +93,14 @@ def _mirrored(shape: _Shape) -> _Shape:
     return mirrored
 
 
-class _MeshFolder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = mesh_folder(folder)
-        self._files = {file.name.lower(): file for file in self._folder.iterdir()}
-
-    def add(self, spec: mujoco.MjSpec, name: str) -> str:
-        """Returns the mesh's name in the spec."""
-        # Unitree's folder holds the waist and torso of two revisions, and our links are those of revision 1.0.
-        file = self._files.get(f"{name}_rev_1_0.stl") or self._files.get(f"{name}.stl")
-        if file is None:
-            raise InputError(f"{self._folder}: it has no {name}.STL; give the folder of Unitree's meshes for the G1")
-        return spec.add_mesh(name=f"looks/{name}", file=str(file)).name
-
-    def check(self, spec: mujoco.MjSpec) -> None:
-        try:
-            spec.compile()
-        except ValueError as error:
-            raise InputError(f"{self._folder}: MuJoCo cannot load a mesh: {' '.join(str(error).split())}") from None
+def _add_mesh(spec: mujoco.MjSpec, folder: Path, name: str) -> str:
+    """Adds a link's STL file to the spec, and returns the mesh's name there."""
+    files = {file.name.lower(): file for file in folder.iterdir()}
+    # Unitree's folder holds the waist and torso of two revisions, and our links are those of revision 1.0.
+    file = files.get(f"{name}_rev_1_0.stl") or files.get(f"{name}.stl")
+    if file is None:
+        raise InputError(f"{folder}: it has no {name}.STL; give the folder of Unitree's meshes for the G1")
+    return spec.add_mesh(name=f"looks/{name}", file=str(file)).name
 
 
 @cache

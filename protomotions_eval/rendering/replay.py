@@ -19,7 +19,7 @@ from protomotions_eval.rendering.looks import HIDDEN, dressed
 
 GHOST_RGB = (0, 150, 255)
 _GHOST_OPACITY = 0.65
-_CAMERA = "studio"
+_CAMERA = "replay"
 _FOVY, _PITCH = np.radians(30), np.radians(16)  # The horizon stays just above the picture.
 _CAMERA_AXES = Rotation.from_euler("x", np.pi / 2 - _PITCH)  # It looks along +y, and +x is to its right.
 _FACING = np.radians(-65)  # A three-quarter view, turned towards the ghost.
@@ -37,6 +37,7 @@ _JUMP = 0.25  # The camera rises with roots that are more than this above its ai
 RGB = tuple[int, int, int]
 INK, RED, GREEN = (28, 34, 44), (205, 40, 40), (20, 128, 72)
 _MARGIN = 10
+_font = cache(ImageFont.load_default)
 
 
 class _Quality(NamedTuple):
@@ -66,9 +67,8 @@ class ReplayRenderer:
         self._scale = _reach(robot)
         (height, width), oversampling, worlds = self._quality
         view = _CAMERA, (height * oversampling, width * oversampling), worlds, device
-        self._scene = Renderer(
-            _scene(dressed(robot, meshes)), *view, background=(_LIT_TILES.mean(axis=0) / 255).tolist()
-        )
+        background = (_LIT_TILES.mean(axis=0) / 255).tolist()
+        self._scene = Renderer(_scene(dressed(robot, meshes)), *view, background=background)
         self._ghost = Renderer(_ghost(dressed(robot, meshes)), *view, use_shadows=False)
 
     def film(self, qpos: np.ndarray, ref_qpos: np.ndarray, fps: float) -> Iterator[Frame]:
@@ -87,7 +87,7 @@ class ReplayRenderer:
         for start in range(0, len(robot), self._quality.frames_at_once):
             batch = slice(start, start + self._quality.frames_at_once)
             images = self._draw(robot[batch], ghost[batch], cameras[batch])
-            yield from map(Frame, images, map(self._seen_at, bodies[batch], cameras[batch]))
+            yield from map(Frame, images, map(self._project, bodies[batch], cameras[batch]))
 
     def _draw(self, *poses: np.ndarray) -> np.ndarray:
         robot, ghost, cameras = (torch.as_tensor(it, dtype=torch.float32, device=self._device) for it in poses)
@@ -101,7 +101,7 @@ class ReplayRenderer:
             images = images.unflatten(2, (-1, rays)).unflatten(1, (-1, rays)).float().mean((2, 4)).to(torch.uint8)
         return images.cpu().numpy()
 
-    def _seen_at(self, bodies: np.ndarray, camera: np.ndarray) -> np.ndarray:
+    def _project(self, bodies: np.ndarray, camera: np.ndarray) -> np.ndarray:
         right, up, back = _CAMERA_AXES.inv().apply(bodies - camera).T
         height, width = self._quality.size
         pixels_per_metre = height / 2 / np.tan(_FOVY / 2) / np.maximum(-back, 0.1)
@@ -125,9 +125,8 @@ def _reach(robot: Robot) -> float:
 
 def _turned_to_camera(qpos: np.ndarray, ref_qpos: np.ndarray) -> list[np.ndarray]:
     """Both motions, turned alike about the vertical, so that the reference mostly shows its front."""
-    left = (
-        root_rotation(ref_qpos).apply([0, 1, 0]).mean(axis=0)
-    )  # Unlike the front, it stays level in a bow or a crawl.
+    # The heading comes from the left axis, which stays level in a bow or a crawl, as the forward axis does not.
+    left = root_rotation(ref_qpos).apply([0, 1, 0]).mean(axis=0)
     turn = Rotation.from_euler("z", _FACING - np.arctan2(-left[0], left[1]))
     turned = []
     for poses in (qpos, ref_qpos):
@@ -138,12 +137,12 @@ def _turned_to_camera(qpos: np.ndarray, ref_qpos: np.ndarray) -> list[np.ndarray
 
 
 def _scene(spec: mujoco.MjSpec) -> mujoco.MjModel:
-    _set_up(spec, ambient=[_AMBIENT] * 3, diffuse=[_HEADLIGHT] * 3)
+    _add_camera(spec, ambient=[_AMBIENT] * 3, diffuse=[_HEADLIGHT] * 3)
     for geom in spec.worldbody.geoms:
         if geom.type == mujoco.mjtGeom.mjGEOM_PLANE:
             geom.group = HIDDEN
     tiles = spec.add_texture(
-        name="studio/tiles",
+        name="replay/tiles",
         type=mujoco.mjtTexture.mjTEXTURE_2D,
         builtin=mujoco.mjtBuiltin.mjBUILTIN_CHECKER,
         rgb1=_TILES[0],
@@ -151,7 +150,7 @@ def _scene(spec: mujoco.MjSpec) -> mujoco.MjModel:
         width=128,
         height=128,
     )
-    floor = spec.add_material(name="studio/floor", texrepeat=[2, 2], texuniform=True, specular=0)
+    floor = spec.add_material(name="replay/floor", texrepeat=[2, 2], texuniform=True, specular=0)
     floor.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = tiles.name
     spec.worldbody.add_geom(
         type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], material=floor.name, rgba=[0.5, 0.5, 0.5, 1], group=0
@@ -163,7 +162,7 @@ def _scene(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 def _ghost(spec: mujoco.MjSpec) -> mujoco.MjModel:
     """The robot alone on black. In its images, blue says where it is and red how bright it is."""
-    _set_up(spec, ambient=[0, 0, 1], diffuse=[1, 0, 0])
+    _add_camera(spec, ambient=[0, 0, 1], diffuse=[1, 0, 0])
     model = spec.compile()
     colours = model.geom_rgba
     has_material = model.geom_matid >= 0
@@ -175,7 +174,7 @@ def _ghost(spec: mujoco.MjSpec) -> mujoco.MjModel:
     return model
 
 
-def _set_up(spec: mujoco.MjSpec, ambient: list[float], diffuse: list[float]) -> None:
+def _add_camera(spec: mujoco.MjSpec, ambient: list[float], diffuse: list[float]) -> None:
     """Adds the camera, on a prop. Its headlight takes the place of the MJCF's own lights."""
     for light in list(spec.lights):
         spec.delete(light)
@@ -204,7 +203,7 @@ class Overlay:
         """A line in a corner, shortened to `room` of the frame's width."""
         unit, (width, height) = self._unit, self._image.size
         margin, padding, tall = _MARGIN * unit, 7 * unit, 22 * unit
-        text = _fitted(text, self._font, room * width - 2 * (margin + padding))
+        text = _shortened(text, self._font, room * width - 2 * (margin + padding))
         wide = self._font.getlength(text) + 2 * padding
         x, y = width - margin - wide if right else margin, height - margin - tall if bottom else margin
         self._draw.rounded_rectangle([x, y, x + wide, y + tall], 4 * unit, fill=(*colour, 230))
@@ -221,12 +220,7 @@ class Overlay:
         self._draw.rectangle([0, height - 3 * self._unit, share * width, height], fill=colour)
 
 
-@cache
-def _font(size: int) -> Any:
-    return ImageFont.load_default(size)
-
-
-def _fitted(text: str, font: Any, width: float) -> str:
+def _shortened(text: str, font: Any, width: float) -> str:
     """On one line. The middle gives way, because names often differ only at their ends."""
     whole = "".join(letter if letter.isprintable() else "?" for letter in text)
     text, kept = whole, min(len(whole) // 2, 100)

@@ -69,9 +69,8 @@ def make_simulator(
     engine = pkgutil.resolve_name(_ENGINES[name])
     if name == "isaaclab":
         engine = partial(engine, physics=config.isaac_physics, scene=config.isaac_scene, robot=config.isaac_robot)
-    return engine(
-        model, substeps, min(batch_size(config), max_envs), device, config.room, _threads(config), variability
-    )
+    batch = {"num_envs": min(batch_size(config), max_envs), "room": config.room, "threads": _threads(config)}
+    return engine(model=model, substeps=substeps, device=device, variability=variability, **batch)
 
 
 def batch_size(config: SimConfig) -> int:

@@ -8,7 +8,7 @@ import torch
 from mujoco import rollout
 
 from protomotions_eval.model.state import NON_FINITE
-from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Room, Simulator
+from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Simulator
 
 _CONTROLS = int(mujoco.mjtState.mjSTATE_CTRL | mujoco.mjtState.mjSTATE_MOCAP_POS | mujoco.mjtState.mjSTATE_MOCAP_QUAT)
 
@@ -18,23 +18,22 @@ class MujocoSimulator(Simulator):
 
     name = "mujoco"
 
-    def _load_model(self) -> None:
+    def load_model(self) -> None:
         self.model = copy.copy(self.model)
         # MuJoCo would quietly put a world that blew up back on its feet.
         self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET
         self._pool = rollout.Rollout(nthread=self.threads)
         self._scratch = [mujoco.MjData(self.model) for _ in range(self.threads)]
 
-    def _allocate(self, num_envs: int, room: Room) -> None:
-        super()._allocate(num_envs, room)
+    def allocate(self) -> None:
         # A row of rollout's state is time, qpos, qvel.
         width = mujoco.mj_stateSize(self.model, mujoco.mjtState.mjSTATE_FULLPHYSICS)
         self._qpos_columns = slice(1, 1 + self.model.nq)
         self._qvel_columns = slice(1 + self.model.nq, 1 + self.model.nq + self.model.nv)
-        self._start = np.zeros((num_envs, width))
-        self._states = np.empty((num_envs, self.substeps, width))
-        self._controls = np.empty((num_envs, self.substeps, mujoco.mj_stateSize(self.model, _CONTROLS)))
-        self._models = [self.model] * num_envs
+        self._start = np.zeros((self.num_envs, width))
+        self._states = np.empty((self.num_envs, self.substeps, width))
+        self._controls = np.empty((self.num_envs, self.substeps, mujoco.mj_stateSize(self.model, _CONTROLS)))
+        self._models = [self.model] * self.num_envs
         self._applied_physics = self.physics.numpy().copy()
 
     def _vary_models(self) -> None:
@@ -43,14 +42,14 @@ class MujocoSimulator(Simulator):
         for env in np.flatnonzero((physics != self._applied_physics).any(axis=1)):
             if self._models[env] is nominal:
                 self._models[env] = copy.copy(nominal)
-            model, changes, carriers = self._models[env], physics[env].astype(np.float64), self._carriers()
+            model, changes, ancestors = self._models[env], physics[env].astype(np.float64), self._payload_ancestors()
             model.geom_friction[:, 0] = nominal.geom_friction[:, 0] * changes[FRICTION]
             model.actuator_gainprm[:] = nominal.actuator_gainprm * changes[MOTOR_STRENGTH]
             model.actuator_biasprm[:] = nominal.actuator_biasprm * changes[MOTOR_STRENGTH]
             for field in ("body_mass", "body_subtreemass", "body_inertia"):
                 getattr(model, field)[:] = getattr(nominal, field) * changes[MASS]
             model.body_mass[body] += changes[PAYLOAD]
-            model.body_subtreemass[carriers] += changes[PAYLOAD]
+            model.body_subtreemass[ancestors] += changes[PAYLOAD]
             model.body_ipos[body] = nominal.body_ipos[body] + changes[COM_X : COM_Z + 1]
         self._applied_physics[:] = physics
 

@@ -2,7 +2,6 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
 import mujoco
@@ -89,13 +88,13 @@ class Simulator(Stateful):
         self.device = device
         self.threads = threads
         compile_together(own_variants(), device, threads)
-        self._load_model()
-        self._allocate(num_envs, room)
+        self.load_model()
+        self._allocate_batch(num_envs, room)
 
     def resized(self, num_envs: int, room: Room) -> Self:
         """Another batch of worlds with the same model."""
         other = copy.copy(self)
-        other._allocate(num_envs, room)
+        other._allocate_batch(num_envs, room)
         return other
 
     def step(self) -> None:
@@ -132,17 +131,20 @@ class Simulator(Stateful):
         """The engine's own work: `substeps` physics steps on the tensors, in place, adding to `faults`."""
 
     @abstractmethod
-    def _load_model(self) -> None:
-        """Prepares what batches of every size share."""
+    def load_model(self) -> None:
+        """Prepares the engine's form of `model`, which batches of every size share. It is called once, first."""
 
-    def _carriers(self) -> list[int]:
+    def allocate(self) -> None:
+        """Creates the engine's own buffers for `num_envs` and `room`. It is called once for each batch's tensors."""
+
+    def _payload_ancestors(self) -> list[int]:
         """The payload's body and its ancestors, the world included: those whose subtree mass it adds to."""
         bodies = [self.payload_body or 0]
         while bodies[-1]:
             bodies.append(int(self.model.body_parentid[bodies[-1]]))
         return bodies
 
-    def _allocate(self, num_envs: int, room: Room) -> None:
+    def _allocate_batch(self, num_envs: int, room: Room) -> None:
         self.num_envs, self.room = num_envs, room
         rest_qpos = floats(self.model.qpos0, self.device)
         self.qpos = rest_qpos.repeat(num_envs, 1)
@@ -160,17 +162,9 @@ class Simulator(Stateful):
             timing = self.max_delay, self.model.opt.timestep, self.substeps
             self._delay = DelayLine(self.targets, self.physics[:, DELAY], *timing)
             self.servo_targets = self._delay.output
-        self._quarantine: Callable[[], None] = bind(
-            _quarantine,
-            num_envs,
-            self.device,
-            rest_qpos,
-            self.qpos,
-            self.qvel,
-            self.targets,
-            self.warmstart,
-            self.faults,
-        )
+        state = self.qpos, self.qvel, self.targets, self.warmstart, self.faults
+        self._quarantine = bind(_quarantine, num_envs, self.device, rest_qpos, *state)
+        self.allocate()
 
 
 @wp.func

@@ -9,30 +9,16 @@ import mujoco
 import mujoco_warp as mjw
 import numpy as np
 import warp as wp
-from mujoco_warp._src.types import OverflowType  # 3.11, which mjlab pins, does not export it.
 
-from protomotions_eval.model.state import CONSTRAINT_OVERFLOW, CONTACT_OVERFLOW, NON_FINITE
+from protomotions_eval.model.mjcf import colliding_geoms
 from protomotions_eval.runtime.compiling import compile_together, variants_of
 from protomotions_eval.runtime.kernels import bind, ints, pack
-from protomotions_eval.sim.simulator import (
-    COM_X,
-    COM_Y,
-    COM_Z,
-    FRICTION,
-    MASS,
-    MOTOR_STRENGTH,
-    PAYLOAD,
-    Room,
-    Simulator,
-)
-from protomotions_eval.sim.warp_step import StagedStep, can_stage, has_plain_constraints
+from protomotions_eval.sim.simulator import COM_X, COM_Y, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Simulator
+from protomotions_eval.sim.warp_step import StagedStep, can_stage, has_plain_constraints, report_faults
 
 wp.set_module_options({"enable_backward": False})
 
 _ActuatorParameters = wp.types.vector(mujoco.mjNGAIN, wp.float32)
-_BLEW_UP = int(getattr(OverflowType, "BADQACC", 0))  # In 3.x, only the state itself shows it.
-_LOST_ROWS = int(OverflowType.NEFC | OverflowType.NJMAX_NNZ)
-_LOST_CONTACTS = int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD)
 
 # A few worlds do not average out their needs, so the contact pool has room for this many more.
 SPARE_WORLDS = 8
@@ -48,23 +34,21 @@ _PLAIN_SHAPES = [int(getattr(mujoco.mjtGeom, f"mjGEOM_{shape}")) for shape in ("
 
 def repeats_on_a_gpu(model: mujoco.MjModel) -> bool:
     """Whether the model is of a kind that benchmarks/robots_repeat.py has shown to repeat once its rows are sorted."""
-    collides = (model.geom_contype | model.geom_conaffinity) != 0
-    collides[np.concatenate([model.pair_geom1, model.pair_geom2])] = True
     is_fixed = model.body_dofnum[model.body_weldid[model.geom_bodyid]] == 0
     is_fixed_box = is_fixed & (model.geom_type == mujoco.mjtGeom.mjGEOM_BOX)
-    has_plain_shapes = (np.isin(model.geom_type, _PLAIN_SHAPES) | is_fixed_box)[collides].all()
+    has_plain_shapes = (np.isin(model.geom_type, _PLAIN_SHAPES) | is_fixed_box)[colliding_geoms(model)].all()
     return bool(model.nv <= _MOST_REPEATABLE_DOFS and has_plain_constraints(model) and has_plain_shapes)
 
 
 class WarpSimulator(Simulator):
     name = "warp"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         if self._staged:
             compile_together(variants_of(self._launch, self.device), self.device, self.threads)
 
-    def _load_model(self) -> None:
+    def load_model(self) -> None:
         self._warp_device = wp.device_from_torch(self.device)
         model = copy.copy(self.model)
         # Faster for a humanoid, and the sparse kernels choose their summation order by the number of worlds.
@@ -81,10 +65,9 @@ class WarpSimulator(Simulator):
             options.run_qacc_smooth = False  # The solver starts from the warm start and never reads it.
         options.warn_overflow = False  # Reported through `faults`.
 
-    def _allocate(self, num_envs: int, room: Room) -> None:
-        super()._allocate(num_envs, room)
-        lanes = 2 if self.device.type == "cuda" and num_envs >= _TWO_LANES_FROM else 1
-        bounds = [num_envs * lane // lanes for lane in range(lanes + 1)]
+    def allocate(self) -> None:
+        lanes = 2 if self.device.type == "cuda" and self.num_envs >= _TWO_LANES_FROM else 1
+        bounds = [self.num_envs * lane // lanes for lane in range(lanes + 1)]
         self._lanes = [self._make_lane(slice(*bounds[lane : lane + 2])) for lane in range(lanes)]
         self._side_streams = [wp.Stream(self._warp_device) for _ in range(lanes - 1)]
         self._has_run, self._cpu_graph = False, None
@@ -108,7 +91,7 @@ class WarpSimulator(Simulator):
                 field = getattr(model, name)
                 setattr(model, name, wp.array(field.numpy().repeat(count, axis=0), field.dtype, device=field.device))
             nominal, varied = (pack(_VariedFields, **vars(source)) for source in (self._warp_model, model))
-            carries = ints(np.isin(np.arange(self.model.nbody), self._carriers()), self.device)
+            carries = ints(np.isin(np.arange(self.model.nbody), self._payload_ancestors()), self.device)
             rows = (count, max(self.model.ngeom, self.model.nu, self.model.nbody))
             changes = (self.physics[worlds], self.payload_body, carries)
             work.append(bind(_vary_model, rows, self.device, *changes, nominal, varied))
@@ -176,17 +159,3 @@ def _vary_model(
         varied.body_inertia[world, i] = nominal.body_inertia[0, i] * changes[MASS]
     if i == payload_body:
         varied.body_ipos[world, i] = nominal.body_ipos[0, i] + wp.vec3(changes[COM_X], changes[COM_Y], changes[COM_Z])
-
-
-@wp.kernel
-def report_faults(overflow: wp.array[int], faults: wp.array[int]) -> None:
-    """Moves the engine's sticky flags into ours. Its iteration-limit flags are set in healthy runs and dropped."""
-    world = wp.tid()
-    flags = overflow[world]
-    overflow[world] = 0
-    faults[world] = (
-        faults[world]
-        | wp.where((flags & _BLEW_UP) != 0, NON_FINITE, 0)
-        | wp.where((flags & _LOST_ROWS) != 0, CONSTRAINT_OVERFLOW, 0)
-        | wp.where((flags & _LOST_CONTACTS) != 0, CONTACT_OVERFLOW, 0)
-    )

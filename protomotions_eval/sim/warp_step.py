@@ -11,15 +11,19 @@ from typing import Any
 import mujoco
 import mujoco_warp as mjw
 import warp as wp
-from mujoco_warp._src.types import OverflowType
+from mujoco_warp._src.types import OverflowType  # 3.11, which mjlab pins, does not export it.
 
+from protomotions_eval.model.state import CONSTRAINT_OVERFLOW, CONTACT_OVERFLOW, NON_FINITE
 from protomotions_eval.runtime.kernels import bind, pack
 
 wp.set_module_options({"enable_backward": False})
 
 _FIRST_CONTACT_TYPE = int(mujoco.mjtConstraint.mjCNSTR_CONTACT_FRICTIONLESS)
 _GEOM_BITS = 14
-_LOST_ROWS, _LOST_CONTACTS = int(OverflowType.NEFC), int(OverflowType.NARROWPHASE)
+_ROWS_FULL, _POOL_FULL = int(OverflowType.NEFC), int(OverflowType.NARROWPHASE)
+_BLEW_UP = int(getattr(OverflowType, "BADQACC", 0))  # 3.x has no such flag, and only the state shows a blow-up.
+_LOST_ROWS = int(OverflowType.NEFC | OverflowType.NJMAX_NNZ)
+_LOST_CONTACTS = int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD)
 _THREADS = 128  # For each world.
 
 
@@ -86,6 +90,20 @@ class StagedStep:
         mjw.implicit(model, data)
 
 
+@wp.kernel
+def report_faults(overflow: wp.array[int], faults: wp.array[int]) -> None:
+    """Moves the engine's sticky flags into ours. Its iteration-limit flags are set in healthy runs and dropped."""
+    world = wp.tid()
+    flags = overflow[world]
+    overflow[world] = 0
+    faults[world] = (
+        faults[world]
+        | wp.where((flags & _BLEW_UP) != 0, NON_FINITE, 0)
+        | wp.where((flags & _LOST_ROWS) != 0, CONSTRAINT_OVERFLOW, 0)
+        | wp.where((flags & _LOST_CONTACTS) != 0, CONTACT_OVERFLOW, 0)
+    )
+
+
 def _side_stream(device: wp.Device) -> wp.Stream | None:
     return wp.Stream(device) if device.is_cuda else None
 
@@ -136,7 +154,7 @@ def _make_keys(
     world, thread = wp.tid()
     if thread == 0:
         pool_is_full = wp.max(contact_count[0], pair_count[0]) > contacts.geom.shape[0]
-        lost = wp.where(counts[world] > keys.shape[1], _LOST_ROWS, 0) | wp.where(pool_is_full, _LOST_CONTACTS, 0)
+        lost = wp.where(counts[world] > keys.shape[1], _ROWS_FULL, 0) | wp.where(pool_is_full, _POOL_FULL, 0)
         overflow[world] = overflow[world] | lost
     count = wp.min(counts[world], keys.shape[1])
     for row in range(thread, count, threads):

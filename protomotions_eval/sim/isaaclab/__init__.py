@@ -7,23 +7,20 @@ from motion_lib.errors import InputError
 from protomotions_eval.sim.simulator import Simulator
 
 
-def open_simulator(
-    model: Any, substeps: int, num_envs: int, device: Any, *rest: Any, physics: str, scene: Any, robot: str
-) -> Simulator:
-    """The positional arguments are those of `Simulator`. The others are the `isaac_` keys of `SimConfig`."""
-    arguments: tuple[Any, ...] = (model, substeps, num_envs, device, *rest)
+def open_simulator(*, physics: str, scene: Any, robot: str, **arguments: Any) -> Simulator:
+    """Creates a simulator from the `isaac_` keys of `SimConfig` and the `arguments` of `Simulator`."""
     if scene is not None:
         from protomotions_eval.sim.isaaclab.attached import AttachedSimulator
 
-        return AttachedSimulator(*arguments, scene=scene, robot=robot)
+        return AttachedSimulator(scene=scene, robot=robot, **arguments)
     check_installed(physics)
     if physics == "physx":
         from protomotions_eval.sim.isaaclab.kit import start_kit
 
-        start_kit(device)
+        start_kit(arguments["device"])
     from protomotions_eval.sim.isaaclab.standalone import StandaloneSimulator  # It imports USD, so Kit comes first.
 
-    return StandaloneSimulator(*arguments, physics=physics)
+    return StandaloneSimulator(physics=physics, **arguments)
 
 
 def check_installed(physics: str) -> None:

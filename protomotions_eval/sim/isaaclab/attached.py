@@ -6,14 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import mujoco
-import torch
 import warp as wp
 from isaaclab.actuators import ImplicitActuator
 from isaaclab.sim import SimulationContext
 
 from motion_lib.errors import InputError
 from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator, Properties, Robots
-from protomotions_eval.sim.simulator import Room, Variability
 from protomotions_eval.utils.interrupts import ctrl_c_held
 
 _MOVING_KINDS = (
@@ -32,27 +30,16 @@ class AttachedSimulator(IsaacLabSimulator):
     The model gives the names and the gains. All other physics is the scene's, as it stands at that step.
     """
 
-    def __init__(
-        self,
-        model: mujoco.MjModel,
-        substeps: int,
-        num_envs: int,
-        device: torch.device,
-        room: Room,
-        threads: int,
-        variability: Variability,
-        *,
-        scene: Any,
-        robot: str,
-    ) -> None:
+    def __init__(self, *, scene: Any, robot: str, model: mujoco.MjModel, substeps: int, **arguments: Any) -> None:
         _check_running(scene.sim)
         _check_assets(scene, robot)
         joint_names = [model.joint(joint).name for joint in range(1, model.njnt)]
-        _check_robot(scene[robot], model, joint_names, variability.payload_body)
+        _check_robot(scene[robot], model, joint_names, arguments["variability"].payload_body)
         self._robots = Robots(scene, scene[robot], joint_names)
         self.name += f"{self._robots.backend.suffix}-attached"
         model, substeps = _with_timestep(model, substeps, scene.sim.get_physics_dt())
-        super().__init__(model, substeps, num_envs, device, self._robots.backend.room() or room, threads, variability)
+        arguments["room"] = self._robots.backend.room() or arguments["room"]
+        super().__init__(model, substeps, **arguments)
 
     def flush_contact_cache(self) -> None:
         super().flush_contact_cache()

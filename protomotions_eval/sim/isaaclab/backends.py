@@ -1,45 +1,55 @@
 """What Isaac Lab's articulation API leaves to each physics back end. All use of its private names is here."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 import warp as wp
 
 from motion_lib.errors import InputError
 from protomotions_eval.sim.simulator import Room
-from protomotions_eval.sim.warp import report_faults
+from protomotions_eval.sim.warp_step import report_faults
 
 
-class Backend(Protocol):
-    """Tensors have a row for each env of the scene."""
+class Backend(ABC):
+    """The calls that differ between physics back ends. Tensors have a row for each env of the scene."""
 
     suffix: str
-    """For the simulator's name."""
+    """Is appended to the simulator's name."""
     caches_contacts: bool
-    """Whether contacts of the last step outlive a write of the state."""
+    """Whether the contacts of the last step persist after the state is written."""
+
+    def __init__(self, sim: Any, robot: Any) -> None:
+        self._sim, self._robot = sim, robot
 
     def room(self) -> Room | None:
-        """None if the engine does not tell."""
+        """Returns the sizes of the engine's buffers, or None if the engine does not report them."""
+        return None
 
-    def stop_printing(self) -> None:
-        """Turns off the engine's own reports, in a scene that is ours."""
+    def stop_printing(self) -> None:  # noqa: B027
+        """Turns off the engine's own warnings. It is called only for a scene that this package built."""
 
+    @abstractmethod
     def centres_of_mass(self) -> torch.Tensor:
-        """[envs, bodies, 3 or more], position first, as `set_coms_index` takes them."""
+        """Returns [envs, bodies, 3 or more], position first, in the form that `set_coms_index` takes."""
 
+    @abstractmethod
     def friction(self) -> torch.Tensor:
-        """[envs, surfaces], sliding friction."""
+        """Returns the sliding friction [envs, surfaces]."""
 
+    @abstractmethod
     def set_friction(self, friction: torch.Tensor) -> None: ...
 
-    def begin(self, warmstart: torch.Tensor) -> None:
-        """Between the write of the state and the physics steps."""
+    def before_steps(self, warmstart: torch.Tensor) -> None:  # noqa: B027
+        """Is called after the state is written and before the physics steps."""
 
-    def end(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
-        """Between the physics steps and the read of the state. Fills both tensors, which may have fewer rows."""
+    @abstractmethod
+    def after_steps(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
+        """Is called before the state is read back. Fills both tensors, which may have fewer rows than the scene."""
 
     def hidden_state(self) -> list[wp.array]:
-        """The live arrays that a step changes, and that the articulation's writers do not put back."""
+        """Returns the live arrays that a step changes and that the articulation's write methods do not restore."""
+        return []
 
 
 def backend_of(sim: Any, robot: Any) -> Backend:
@@ -49,13 +59,14 @@ def backend_of(sim: Any, robot: Any) -> Backend:
     return _BACKENDS[manager](sim, robot)
 
 
-class Newton:
+class Newton(Backend):
     """Newton with its MuJoCo Warp solver. The warm start is in that solver's order of joints."""
 
     suffix, caches_contacts = "", False
 
     def __init__(self, sim: Any, robot: Any) -> None:
-        self._manager, self._robot = sim.physics_manager, robot
+        super().__init__(sim, robot)
+        self._manager = sim.physics_manager
         if self._solver.use_mujoco_cpu or self._solver.update_data_interval != 1:
             raise InputError("the scene's MJWarpSolverCfg needs use_mujoco_cpu=False and update_data_interval=1")
 
@@ -85,13 +96,13 @@ class Newton:
     def set_friction(self, friction: torch.Tensor) -> None:
         self.friction().copy_(friction)
 
-    def begin(self, warmstart: torch.Tensor) -> None:
+    def before_steps(self, warmstart: torch.Tensor) -> None:
         self._manager.forward()  # After a write this zeroes the warm start, so it must not be left to the step.
         self._manager.get_state_0().clear_forces()
         self._solver.mjw_data.overflow.zero_()
         wp.to_torch(self._solver.mjw_data.qacc_warmstart).copy_(warmstart)
 
-    def end(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
+    def after_steps(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
         # `robot.update` is not called: the state's arrays are live, and the robot's clock is its owner's.
         data = self._solver.mjw_data
         warmstart.copy_(wp.to_torch(data.qacc_warmstart)[: len(warmstart)])
@@ -109,19 +120,10 @@ class Newton:
         return [*arrays, data.qacc_warmstart, data.overflow]
 
 
-class PhysX:
+class PhysX(Backend):
     """Written from Isaac Lab's source, and never run. PhysX shows neither its warm start nor its overflows."""
 
     suffix, caches_contacts = "-physx", True
-
-    def __init__(self, sim: Any, robot: Any) -> None:
-        self._sim, self._robot = sim, robot
-
-    def room(self) -> None:
-        return None
-
-    def stop_printing(self) -> None:
-        pass
 
     def centres_of_mass(self) -> torch.Tensor:
         return self._robot.data.body_com_pose_b.torch
@@ -132,14 +134,8 @@ class PhysX:
     def set_friction(self, friction: torch.Tensor) -> None:
         raise InputError("on PhysX all envs share the floor's material, so `friction` cannot vary; set it to 1")
 
-    def begin(self, warmstart: torch.Tensor) -> None:
-        pass
-
-    def end(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
+    def after_steps(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
         self._robot.update(self._sim.get_physics_dt())  # Its data are fetched again only once its clock has moved.
-
-    def hidden_state(self) -> list[wp.array]:
-        return []
 
 
 _BACKENDS: dict[str, Any] = {"NewtonMJWarpManager": Newton, "PhysxManager": PhysX}

@@ -33,6 +33,4 @@ def _close_with_error_status() -> None:
     if status := exit_status.get():
         sys.stdout.flush()  # Kit ends the process without Python's own shutdown.
         with suppress(SystemExit), _RUNNING:
-            raise SystemExit(
-                status
-            )  # `launch_simulation` closes Kit with the status of an exit that passes through it.
+            raise SystemExit(status)  # `launch_simulation` closes Kit with the status of this exception.

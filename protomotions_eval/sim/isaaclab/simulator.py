@@ -7,15 +7,14 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from motion_lib.skeleton import ROOT_QPOS
+from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
 from protomotions_eval.runtime.graph import outside_graph
 from protomotions_eval.runtime.kernels import floats
 from protomotions_eval.sim.isaaclab.backends import backend_of
 from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Room, Simulator
 
-_ROOT_QVEL = 6
 _XYZW, _WXYZ = [4, 5, 6, 3], [6, 3, 4, 5]  # Where a pose in the other layout has its quaternion's parts.
-_CLEAR_OF_EVERYTHING = 100.0  # m
+_NO_CONTACT_HEIGHT = 100.0  # m
 
 
 class Properties(NamedTuple):
@@ -74,12 +73,12 @@ class Robots:
         """The centres of mass must be set first: the engine keeps the velocity of the root's, not of its origin."""
         rotation = torch.nn.functional.normalize(qpos[:, _XYZW])
         pose = torch.cat([qpos[:, :3] + self.scene.env_origins, rotation], dim=1)
-        velocity = torch.cat([qvel[:, :3], _rotate(rotation, qvel[:, 3:_ROOT_QVEL])], dim=1)
+        velocity = torch.cat([qvel[:, :3], _rotate(rotation, qvel[:, 3:ROOT_QVEL])], dim=1)
         self.robot.write_root_link_pose_to_sim_index(root_pose=pose)
         self.robot.write_root_link_velocity_to_sim_index(root_velocity=velocity)
         # Last, because it also marks the root's cached velocity as stale.
         self.robot.write_joint_state_to_sim_index(
-            position=qpos[:, ROOT_QPOS + self.our_joints], velocity=qvel[:, _ROOT_QVEL + self.our_joints]
+            position=qpos[:, ROOT_QPOS + self.our_joints], velocity=qvel[:, ROOT_QVEL + self.our_joints]
         )
 
     def read_state(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -92,9 +91,9 @@ class Robots:
 
     def step(self, servo_targets: torch.Tensor) -> None:
         """A physics step for each of `servo_targets` [substeps, envs, joints]."""
-        actuators, nothing = self.robot.actuators, torch.zeros_like(servo_targets[0])
-        actuators.target_command.set_velocity_index(value=nothing)
-        actuators.target_command.set_effort_index(value=nothing)
+        actuators, zeros = self.robot.actuators, torch.zeros_like(servo_targets[0])
+        actuators.target_command.set_velocity_index(value=zeros)
+        actuators.target_command.set_effort_index(value=zeros)
         for targets in servo_targets:
             actuators.target_command.set_position_index(value=targets[:, self.our_joints])
             # `write_data_to_sim` would also apply, and use up, the external forces of the scene's owner.
@@ -105,7 +104,7 @@ class Robots:
     def drop_contacts(self) -> None:
         """Isaac Lab has no call for this, so the robots take one step in the air, and stay there."""
         pose = self.robot.data.root_link_pose_w.torch.clone()
-        pose[:, 2] += _CLEAR_OF_EVERYTHING
+        pose[:, 2] += _NO_CONTACT_HEIGHT
         self.robot.write_root_link_pose_to_sim_index(root_pose=pose)
         self.sim.step(render=False)
 
@@ -137,7 +136,7 @@ class IsaacLabSimulator(Simulator):
     def _body_name(self, body: int) -> str:
         """What the scene calls a body of the model."""
 
-    def _load_model(self) -> None:
+    def load_model(self) -> None:
         self._gains = floats([self.model.actuator_gainprm[:, 0], -self.model.actuator_biasprm[:, 2]], self.device)
 
     def _advance(self) -> None:
@@ -145,9 +144,9 @@ class IsaacLabSimulator(Simulator):
             rows = torch.arange(robots.num_envs, device=self.device) % self.num_envs
             robots.set_properties(self._vary(robots, nominal, self.physics[rows]))
             robots.write_state(self.qpos[rows], self.qvel[rows])
-            robots.backend.begin(self.warmstart[rows])
+            robots.backend.before_steps(self.warmstart[rows])
             robots.step(self.servo_targets[:, rows])
-            robots.backend.end(self.warmstart, self.faults)
+            robots.backend.after_steps(self.warmstart, self.faults)
             for ours, theirs in zip((self.qpos, self.qvel), robots.read_state(), strict=True):
                 ours.copy_(theirs[: self.num_envs])
 

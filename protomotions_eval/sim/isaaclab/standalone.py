@@ -35,9 +35,9 @@ _ENV_SPACING = {"newton": 0.0, "physx": 2.5}
 class StandaloneSimulator(IsaacLabSimulator):
     """Uses the process's scene if that fits, and replaces it otherwise."""
 
-    def __init__(self, *arguments: Any, physics: str) -> None:
+    def __init__(self, *, physics: str, **arguments: Any) -> None:
         self.engine = physics
-        super().__init__(*arguments)
+        super().__init__(**arguments)
         usd.check_model(self.model)
         self.needs = (_digest_without_gains(self.model), self.device, self.room, physics)
         self._scene = _Scene.open_for(self)
