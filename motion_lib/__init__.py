@@ -1,1 +1,1 @@
-"""Clip files in, reference frames out. Nothing here needs a GPU, and torch is imported only to open its files."""
+"""Reads clip files into reference frames. It needs no GPU, and imports torch only to open torch files."""

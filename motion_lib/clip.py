@@ -12,7 +12,7 @@ from motion_lib.skeleton import ROOT_QPOS
 
 MIN_FPS, MAX_FPS = 1.0, 2000.0
 MAX_SECONDS = 2 * 3600.0
-_MAX_ROOT_HEIGHT = 20.0  # m. A pelvis at 0.8 m reads as 80 in centimetres.
+_MAX_ROOT_HEIGHT = 20.0  # m. A clip in centimetres exceeds this, since its pelvis is at about 80.
 _MAX_VALUE = 1e7  # Map coordinates in metres stay below this.
 _QUAT_NORM_TOLERANCE = 0.05
 
@@ -43,7 +43,7 @@ class Clip:
         return (len(self.qpos) - 1) / self.fps
 
     def velocities(self) -> np.ndarray:
-        """[frames, 6 + joints]: the clip's own `qvel`, or else central differences at its own rate."""
+        """Returns [frames, 6 + joints]: the clip's own `qvel`, or else central differences at its own rate."""
         if self.qvel is not None:
             return self.qvel
         rotation = root_rotation(self.qpos)
@@ -51,16 +51,16 @@ class Clip:
         return np.gradient(np.hstack([self.qpos[:, :3], turned, self.qpos[:, ROOT_QPOS:]]), 1 / self.fps, axis=0)
 
     def window(self, start: int, frames: int) -> Self:
-        """The clip of up to `frames` frames that begins at frame `start`."""
+        """Returns the clip of up to `frames` frames that begins at frame `start`."""
         rows = slice(start, start + frames)
         qvel = None if self.qvel is None else self.qvel[rows]
         return replace(self, name=f"{self.name}@{start}+{frames}", qpos=self.qpos[rows], qvel=qvel, source=None)
 
     def resampled(self, fps: float) -> Self:
-        """The same motion at another rate: linear in positions and angles, slerp in the root's rotation."""
+        """Returns the motion at another rate, interpolated linearly, with slerp for the root's rotation."""
         if fps == self.fps:
             return self
-        # The epsilon keeps a last frame that falls on the new grid but for rounding.
+        # The epsilon keeps a last frame that misses the new time grid only by rounding.
         steps = int(self.duration * fps + 1e-6)
         if steps == 0:
             raise InputError(f"it lasts {self.duration:.3f} s, less than one control step; remove it")
@@ -78,12 +78,12 @@ def root_rotation(qpos: np.ndarray) -> Rotation:
 
 
 def link_positions(qpos: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """World positions [frames, links, 3] of offsets in the root's frame."""
+    """Transforms link offsets from the root's frame to world positions [frames, links, 3]."""
     return qpos[:, None, :3] + offsets @ root_rotation(qpos).as_matrix().mT
 
 
 def spread_frames(frames: int, count: int) -> np.ndarray:
-    """The indexes of up to `count` evenly spaced frames, from the first to the last."""
+    """Returns the indexes of up to `count` evenly spaced frames, from the first to the last."""
     return np.unique(np.linspace(0, frames - 1, count).astype(int))
 
 
@@ -93,7 +93,7 @@ def check_fps(fps: float) -> None:
 
 
 def check_frames(qpos: np.ndarray) -> None:
-    """Refuses what cannot be poses of a humanoid, whichever order the quaternion is in."""
+    """Raises `InputError` for rows that cannot be a humanoid's poses in either quaternion order."""
     if qpos.ndim != 2 or qpos.shape[1] <= ROOT_QPOS:
         raise InputError(f"its poses have shape {qpos.shape}; expected [frames, 7 + joints]")
     if len(qpos) < 2:
@@ -120,10 +120,10 @@ def _refuse_frames(bad: np.ndarray, problem: str) -> None:
 
 
 def _slerp(start: np.ndarray, end: np.ndarray, blend: np.ndarray) -> np.ndarray:
-    """Quaternions [frames, 4] along the shorter arc. SciPy's Slerp is ten times slower, which large libraries feel."""
+    """Interpolates quaternions [frames, 4] along the shorter arc, ten times faster than SciPy's Slerp."""
     start, end = (quat / np.linalg.norm(quat, axis=1, keepdims=True) for quat in (start, end))
     cosine = (start * end).sum(axis=1, keepdims=True)
     turns = np.arccos(np.minimum(np.abs(cosine), 1)) / np.pi
-    # sin(t a) / sin(a), written with sinc so that equal rotations need no special case.
-    keep, take = (share * np.sinc(share * turns) / np.sinc(turns) for share in (1 - blend, blend))
-    return keep * start + np.copysign(take, cosine) * end
+    # The weights are sin(t a) / sin(a), written with sinc so that equal rotations need no special case.
+    of_start, of_end = (share * np.sinc(share * turns) / np.sinc(turns) for share in (1 - blend, blend))
+    return of_start * start + np.copysign(of_end, cosine) * end

@@ -1,4 +1,4 @@
-"""Faults of a clip that a score would otherwise count against the policy."""
+"""Finds defects of a clip that a score would otherwise count against the policy."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from motion_lib.skeleton import ANKLE_HEIGHT, ROOT_QPOS, Skeleton
 
 _START_SECONDS = 0.1
 _MIN_START_INTERVALS = 3
-_FOLLOWING = 3  # The frame intervals after a jump from which the motion's own velocity is taken.
+_FOLLOWING = 3  # The number of frame intervals after a jump that give the motion's true velocity.
 _MIN_RATIO = 2.0  # A jump is at least this many times the spread of the following velocities.
 # Resampling spreads a jump between closer frames over a whole control step, so higher rates count as this one.
 _MAX_RATE = 50.0
@@ -27,7 +27,7 @@ _LIMITS = np.array([limit for _, limit, _ in _QUANTITIES])
 
 _MIN_ROOT_HEIGHT = 0.01  # m. The root of a robot that lies flat is several times as high.
 _MIN_STANDING_HEIGHT = 0.3  # m, for the root.
-_ON_FLOOR, _MAX_FLOOR_GAP = 0.04, 0.1  # m. A floor gap below the first is on the floor, and one over the second is not.
+_ON_FLOOR, _MAX_FLOOR_GAP = 0.04, 0.1  # m. A clip is on the floor below the first gap, and off it above the second.
 _BURIED = 0.3  # m under the floor.
 _MIN_UPRIGHTNESS = 0.7  # The cosine of a tilt of 45 degrees.
 _SAMPLE_FRAMES = 16
@@ -61,19 +61,19 @@ def find_start_glitch(clip: Clip) -> StartGlitch | None:
 
 
 def head_length(fps: float) -> int:
-    """The number of frames at a clip's start that `start_jumps` looks at."""
+    """Returns the number of frames at a clip's start that `start_jumps` looks at."""
     return max(_MIN_START_INTERVALS, round(_START_SECONDS * fps)) + _FOLLOWING + 1
 
 
 def start_jumps(heads: np.ndarray, lengths: np.ndarray, fps: float) -> np.ndarray:
-    """By how much each interval's velocity differs from the motion that follows it, or 0 where that is no jump.
+    """Returns how far each frame interval's velocity is from that of the next ones, or 0 where it is no jump.
 
     Args:
         heads: [clips, frames, 7 + joints], the first rows of each clip's `qpos`.
         lengths: [clips], the frames that each clip has. Any rows after them are ignored.
 
     Returns:
-        [clips, intervals, 3]: of the root's velocity (m/s), its angular velocity and the joints' speeds (rad/s).
+        [clips, intervals, 3]: the jumps in root velocity (m/s), root angular velocity and joint speed (rad/s).
     """
     quat = heads[..., 3:ROOT_QPOS]
     signs = np.where((quat[:, 1:] * quat[:, :-1]).sum(axis=-1, keepdims=True) < 0, -1, 1).cumprod(axis=1)
@@ -88,7 +88,7 @@ def start_jumps(heads: np.ndarray, lengths: np.ndarray, fps: float) -> np.ndarra
 
 
 def _outliers(changes: np.ndarray, norm: float) -> np.ndarray:
-    """How far each change [clips, intervals, width] is from the median of the next three, where they agree on it."""
+    """Returns each change's distance from the median of the next three, or 0 unless it far exceeds their spread."""
     count = max(0, changes.shape[1] - _FOLLOWING)
     own, first, second, third = (changes[:, shift : shift + count] for shift in range(_FOLLOWING + 1))
     median = np.clip(third, np.minimum(first, second), np.maximum(first, second))
@@ -102,7 +102,7 @@ def check_has_root_position(root_pos: np.ndarray) -> None:
 
 
 def check_placement(readings: Sequence[np.ndarray], skeleton: Skeleton, *, is_recentred: bool = False) -> None:
-    """Refuses a motion that stands on the plane y = 0 and not on z = 0, or whose root has no height.
+    """Raises `InputError` for a motion that stands on the plane y = 0 and not on z = 0, or whose root has no height.
 
     Args:
         readings: The motion's `qpos` under each quaternion order that is still possible.
@@ -110,7 +110,7 @@ def check_placement(readings: Sequence[np.ndarray], skeleton: Skeleton, *, is_re
     """
     root_pos = readings[0][:, :3]
     check_has_root_position(root_pos)
-    # A clip that starts near the origin is spared the kinematics.
+    # A y-up root always has a positive y, so other clips skip the kinematics.
     may_be_y_up = is_recentred or root_pos[:, 1].min() > _MIN_ROOT_HEIGHT
     if may_be_y_up and _is_y_up(readings, skeleton, is_recentred):
         raise InputError("its up axis is y, and z is expected; convert its root's poses to z up")
@@ -119,7 +119,7 @@ def check_placement(readings: Sequence[np.ndarray], skeleton: Skeleton, *, is_re
 
 
 def may_be_misplaced(qpos: np.ndarray) -> np.ndarray:
-    """For each first frame [clips, 7 + joints] of a recentred clip, whether `check_placement` could refuse the clip."""
+    """Returns whether `check_placement` could refuse each recentred clip, from its first frame [clips, 7 + joints]."""
     return (qpos[:, 2] <= _MIN_ROOT_HEIGHT) | (_up_along_y(qpos) > _MIN_UPRIGHTNESS)
 
 
@@ -142,27 +142,27 @@ def _is_y_up(readings: Sequence[np.ndarray], skeleton: Skeleton, is_recentred: b
 
 
 def _floor_gap(lowest: np.ndarray) -> float:
-    """How far the lowest link's heights [frames] usually are from that of a robot that stands, in metres."""
+    """Returns the median distance in metres of the lowest link's heights [frames] from a standing robot's."""
     return float(np.median(np.abs(lowest - ANKLE_HEIGHT)))
 
 
 def _up_along_y(qpos: np.ndarray) -> np.ndarray:
-    """The world's y component of the root's own z axis, [frames]."""
+    """Returns the world's y component of the root's own z axis, [frames]."""
     w, x, y, z = qpos[:, 3:ROOT_QPOS].T
     return 2 * (y * z - w * x)
 
 
 class Defect(NamedTuple):
     kind: str
-    """start_glitch, teleport, joint_limit, joint_speed, under_floor or floating."""
+    """One of start_glitch, teleport, joint_limit, joint_speed, under_floor and floating."""
     detail: str
 
 
 def without_start_glitch(clip: Clip, skeleton: Skeleton, trim_start: int | None) -> tuple[Clip, tuple[Defect, ...]]:
-    """The clip as it is to be played, and its defects.
+    """Returns the clip without the frames of a glitch at its start, and the clip's defects.
 
     Args:
-        trim_start: The frames that the user has had dropped, after which no more are. None: those of a glitch are.
+        trim_start: The frames that the user already trimmed. If given, a glitch is reported but not dropped.
     """
     glitch, first_frame = find_start_glitch(clip), trim_start or 0
     if glitch is None:
@@ -175,17 +175,17 @@ def without_start_glitch(clip: Clip, skeleton: Skeleton, trim_start: int | None)
 
 
 def find_defects(clip: Clip, skeleton: Skeleton, first_frame: int = 0) -> tuple[Defect, ...]:
-    """The worst case of each kind. Frames are numbered as in the file, whose frame `first_frame` starts the clip."""
-    found = (*_of_root(clip), *_of_joints(clip, skeleton), *_of_floor(clip, skeleton))
+    """Returns the worst defect of each kind, with frames numbered from `first_frame`, as in the file."""
+    found = (*_root_defects(clip), *_joint_defects(clip, skeleton), *_floor_defects(clip, skeleton))
     return tuple(Defect(kind, f"{what} at frame {first_frame + frame}") for kind, what, frame in found)
 
 
-def _of_root(clip: Clip) -> Iterator[tuple[str, str, int]]:
+def _root_defects(clip: Clip) -> Iterator[tuple[str, str, int]]:
     quat = root_rotation(clip.qpos).as_quat()
     moves = np.linalg.norm(np.diff(clip.qpos[:, :3], axis=0), axis=1)
     turns = 2 * np.arccos(np.abs((quat[1:] * quat[:-1]).sum(axis=1)).clip(max=1))
     for steps, speed, unit in ((moves, _SUDDEN_SPEED, "m"), (turns, _SUDDEN_TURN, "rad")):
-        # A sprint or a flip is fast for many frames in a row. A glitch stands out from a neighbour.
+        # A sprint or a flip is fast for many frames in a row, whereas a teleport is much faster than an adjacent frame.
         padded = np.pad(steps, 1, mode="reflect")
         jumps = steps * ((steps * clip.fps > speed) & (steps > 2 * np.minimum(padded[:-2], padded[2:])))
         if jumps.any():
@@ -193,7 +193,7 @@ def _of_root(clip: Clip) -> Iterator[tuple[str, str, int]]:
             return
 
 
-def _of_joints(clip: Clip, skeleton: Skeleton) -> Iterator[tuple[str, str, int]]:
+def _joint_defects(clip: Clip, skeleton: Skeleton) -> Iterator[tuple[str, str, int]]:
     joint_pos = clip.qpos[:, ROOT_QPOS:]
     speeds = np.abs(np.diff(joint_pos, axis=0, prepend=joint_pos[:1])) * clip.fps
     for kind, values, limit, what in (
@@ -205,7 +205,7 @@ def _of_joints(clip: Clip, skeleton: Skeleton) -> Iterator[tuple[str, str, int]]
             yield kind, what.format(skeleton.joint_names[joint], values[frame, joint]), frame
 
 
-def _of_floor(clip: Clip, skeleton: Skeleton) -> Iterator[tuple[str, str, int]]:
+def _floor_defects(clip: Clip, skeleton: Skeleton) -> Iterator[tuple[str, str, int]]:
     stride = max(1, round(clip.fps * _FLOOR_INTERVAL))
     sample = clip.qpos[::stride]
     heights = link_positions(sample, skeleton.link_offsets(sample[:, ROOT_QPOS:]))[..., 2]

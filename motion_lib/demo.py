@@ -1,4 +1,4 @@
-"""Clips for the G1 that need no files: a plan of footsteps and gestures, balanced and solved for the joints."""
+"""Generates demo clips for the G1 from planned footsteps and gestures, by inverse kinematics."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class _Plan(NamedTuple):
 
 
 def demo_clips(skeleton: Skeleton) -> list[Clip]:
-    """Eleven clips that a G1 can follow, and one that rises into the air."""
+    """Returns eleven clips that a G1 can follow, and one that rises into the air."""
     still = _stand(200)
     once, twice = (np.sin(np.linspace(0, turns * np.pi, 200)) ** 2 for turns in (1, 2))
     swing = np.sin(np.linspace(0, 4 * np.pi, 200)) * once
@@ -58,7 +58,7 @@ def demo_clips(skeleton: Skeleton) -> list[Clip]:
 
 
 def _stance(place: np.ndarray) -> np.ndarray:
-    """Both ankles [2, 4] of a robot that stands at (x, y, heading)."""
+    """Returns both ankle poses [2, 4] of a robot that stands at (x, y, heading)."""
     x, y, heading = place
     sideways = _HALF_STANCE * np.array([-np.sin(heading), np.cos(heading)])
     return np.array([[*((x, y) + sign * sideways), ANKLE_HEIGHT, heading] for sign in (1, -1)])
@@ -69,7 +69,7 @@ def _stand(frames: int) -> _Plan:
 
 
 def _walk(steps: int, stride: Sequence[float]) -> _Plan:
-    """Steps of alternate feet, each `stride` (x, y, heading) further; the last one closes the stance."""
+    """Plans steps of alternate feet, each `stride` (x, y, heading) further. The last step brings the feet together."""
     feet, loads = (list(part) for part in _stand(_REST_FRAMES))
     phase = np.arange(1, _SWING_FRAMES + 1) / _SWING_FRAMES
     for step in range(steps):
@@ -87,20 +87,20 @@ def _walk(steps: int, stride: Sequence[float]) -> _Plan:
 
 
 def _centre_of_mass(plan: _Plan) -> np.ndarray:
-    """The path [frames, 2] on which an inverted pendulum presses on the planned point: x - (h / g) x'' = p."""
+    """Solves the inverted pendulum x - (h / g) x'' = p for the path x [frames, 2], given the centre of pressure p."""
     headings = plan.feet[..., 3:]
     midfeet = plan.feet[..., :2] + _ANKLE_TO_MIDFOOT * np.concatenate([np.cos(headings), np.sin(headings)], axis=-1)
     pressure = plan.left_load[:, None] * midfeet[:, 0] + (1 - plan.left_load[:, None]) * midfeet[:, 1]
     coupling = _COM_HEIGHT / 9.81 * FPS**2
     bands = np.tile([[-coupling], [1 + 2 * coupling], [-coupling]], len(pressure))
-    bands[1, [0, -1]] -= coupling  # At rest at both ends.
+    bands[1, [0, -1]] -= coupling  # The centre of mass is at rest at both ends.
     return solve_banded((1, 1), bands, pressure)
 
 
 def _solve(
     skeleton: Skeleton, plan: _Plan, crouch: np.ndarray | float = 0.0, gestures: dict[str, np.ndarray] | None = None
 ) -> np.ndarray:
-    """`qpos` whose legs and pelvis put the feet and the centre of mass on the plan, by Newton's method."""
+    """Returns `qpos` whose legs and pelvis put the feet and the centre of mass on the plan, by Newton's method."""
     qpos = np.zeros((len(plan.feet), skeleton.model.nq))
     qpos[:, 2] = _PELVIS_HEIGHT - crouch - 0.02 * (plan.left_load != 0.5).any()
     qpos[:, 3:ROOT_QPOS] = _facing(plan.feet[..., 3].mean(axis=1))

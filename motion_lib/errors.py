@@ -1,4 +1,4 @@
-"""Errors for bad input, and helpers that word messages."""
+"""Errors for bad input, and helpers that format their messages."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class NotAClipError(InputError):
-    """A sound file of another kind, such as a checkpoint. A folder of clips may hold those."""
+    """A valid file that is no clip, such as a checkpoint. A folder of clips may hold such files."""
 
 
 def refuse_files(problems: Sequence[str], others_are_good: bool) -> None:
@@ -23,7 +23,7 @@ def refuse_files(problems: Sequence[str], others_are_good: bool) -> None:
 
 @contextmanager
 def error_context(source: object) -> Iterator[None]:
-    """Puts a file's name in front of any complaint about it, and makes one of a failure to read it."""
+    """Prefixes an `InputError` with the file's name, and converts OS and decoding errors to `InputError`."""
     try:
         yield
     except InputError as error:
@@ -40,5 +40,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters other than line feeds, so that a name from a file cannot steer a terminal."""
+    """Escapes control characters other than line feeds, so that a name from a file cannot control a terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

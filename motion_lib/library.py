@@ -16,8 +16,8 @@ from motion_lib.errors import InputError, error_context
 from motion_lib.options import Entry
 from motion_lib.skeleton import ROOT_QPOS, Skeleton
 
-# Recentring leaves rounding noise near 1e-14 m, and chaotic dynamics would turn its last bit into another verdict.
-# Snapping to this grid (m) gives a moved clip the very same frames.
+# Recentring leaves rounding noise near 1e-14 m, which chaotic dynamics could amplify into another verdict.
+# Rounding to this grid (m) gives a translated clip exactly the same frames.
 _POSITION_GRID = 2.0**-24
 
 
@@ -31,9 +31,9 @@ class ClipInfo:
     """The names of other clips that have the same content."""
     defects: tuple[Defect, ...] = ()
     reading: str = ""
-    """The file's format and conventions, each with its basis."""
+    """Describes the file's format and conventions, and how each convention was determined."""
     entry: Entry | None = None
-    """What a list has to say about `source` to give this clip again."""
+    """The settings with which a list has to name `source` to give this clip again."""
 
 
 class StoredClip(NamedTuple):
@@ -51,7 +51,7 @@ class StoredClip(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """The arrays from which all others of a `MotionLib` follow."""
+    """The arrays that define a `MotionLib`. Its other arrays are derived from them."""
 
     qpos: np.ndarray
     qvel: np.ndarray
@@ -67,11 +67,11 @@ Frames = tuple[np.ndarray, np.ndarray]
 class MotionLib:
     """Clips resampled to `fps`, moved to start at the origin and packed end to end.
 
-    A clip's motion id is its place in name order, so the order in which clips are given changes nothing.
+    A clip's motion id is its index in name order, so the order in which clips are given changes nothing.
 
     Args:
-        skeleton: The robot on which a `Clip` is checked as a file's would be, for defects and a glitch at its start.
-            None: it is taken as it is.
+        skeleton: The robot on which each `Clip` is checked for defects and for a glitch at its start.
+            None: clips are not checked.
 
     Attributes:
         qpos: float32 [all frames, 7 + joints].
@@ -79,8 +79,8 @@ class MotionLib:
         starts, qvel_starts: [clips], each clip's first row in `qpos` and in `qvel` (-1: it has none).
         steps: [clips], control steps to play each clip, one less than its frames.
         weights: float64 [clips], initial sampling weights. Duplicates share the largest of theirs.
-        skipped: Why each file that the user chose to go on without could not be used.
-        file: The packed library that this is the whole of. Its frames are read and checked when first used.
+        skipped: The error message of each file that `skip_bad` left out.
+        file: The packed file that holds exactly this library, if any. Its frames are read and checked on first use.
         inputs: Every file that was given for this library, also those whose clips were left out.
     """
 
@@ -126,19 +126,19 @@ class MotionLib:
         return Tables(self.qpos, self.qvel, self.steps, self.qvel_starts >= 0, self.weights)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process gets the frames themselves, since it cannot read from this one's open file."""
+        """Pickles the frames themselves, since another process cannot read from this one's open file."""
         return vars(self) | {"_frames": self._loaded_frames()}
 
     def __len__(self) -> int:
         return len(self.clips)
 
     def clip(self, motion_id: int) -> Clip:
-        """A clip as it is played."""
+        """Returns a clip as it is played: resampled and moved to the origin."""
         info, qpos, qvel, _ = self.stored(motion_id)
         return Clip(info.name, qpos, self.fps, qvel, info.source)
 
     def stored(self, motion_id: int) -> StoredClip:
-        """A view of a clip, from which another library can be made without changing a bit of it."""
+        """Returns a view of a clip, from which another library can be built with bit-identical frames."""
         frames, start, qvel_start = self.steps[motion_id] + 1, self.starts[motion_id], self.qvel_starts[motion_id]
         qvel = None if qvel_start < 0 else self.qvel[qvel_start : qvel_start + frames]
         return StoredClip(self.clips[motion_id], self.qpos[start : start + frames], qvel, self.weights[motion_id])
@@ -160,7 +160,7 @@ class MotionLib:
 
 
 def first_rows(steps: np.ndarray, has_qvel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each clip's first row in `qpos` and in `qvel` (-1: it has none), for clips that are laid end to end."""
+    """Returns each clip's first row in `qpos` and in `qvel` (-1: it has none), for clips that are laid end to end."""
     frames = steps + 1
     return np.cumsum(frames) - frames, np.where(has_qvel, np.cumsum(frames * has_qvel) - frames, -1)
 
@@ -173,7 +173,7 @@ def frames_digest(qpos: np.ndarray, qvel: np.ndarray | None) -> str:
 
 
 def distinct(clips: Iterable[StoredClip]) -> list[StoredClip]:
-    """One of each content, in a library's order."""
+    """Merges clips of equal content, and sorts the result by name."""
     by_content = defaultdict(list)
     for clip in clips:
         by_content[clip.info.digest].append(clip)
@@ -194,7 +194,7 @@ def _store(clip: Clip, fps: float, skeleton: Skeleton | None) -> StoredClip:
 
 
 def _merged(duplicates: list[StoredClip]) -> StoredClip:
-    """Clips of the same content as one, under the first of their names."""
+    """Merges clips of equal content into one, under the first of their names."""
     first = min(duplicates, key=lambda clip: clip.info.name)
     if len(duplicates) == 1:
         return first
@@ -204,12 +204,12 @@ def _merged(duplicates: list[StoredClip]) -> StoredClip:
 
 
 def _stored_frames(clip: Clip, fps: float) -> tuple[np.ndarray, np.ndarray | None]:
-    """The one float32 form of a motion: recentred, with unit quaternions of one sign."""
+    """Returns a motion's canonical float32 frames: resampled, recentred, with unit quaternions of a fixed sign."""
     clip = clip.resampled(fps)
     qpos = clip.qpos.astype(np.float64)
     qpos[:, :2] = np.round((qpos[:, :2] - qpos[0, :2]) / _POSITION_GRID) * _POSITION_GRID
     quat = qpos[:, 3:ROOT_QPOS]
     largest = np.take_along_axis(quat, np.abs(quat).argmax(axis=1, keepdims=True), axis=1)
     quat /= np.copysign(np.linalg.norm(quat, axis=1, keepdims=True), largest)
-    # Adding zero turns -0.0 into 0.0, which would otherwise hash apart.
+    # Adding zero turns -0.0 into 0.0, which would otherwise give another hash.
     return (qpos + 0.0).astype(np.float32), None if clip.qvel is None else clip.qvel.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Files that name clip files: YAML manifests, and text lists such as `failed_clips.txt`."""
+"""Reads and writes lists of clip files: YAML manifests, and text lists such as `failed_clips.txt`."""
 
 import difflib
 import json
@@ -12,38 +12,38 @@ from pydantic import ValidationError
 from motion_lib.errors import InputError
 from motion_lib.formats.recording import check_size
 from motion_lib.library import ClipInfo
-from motion_lib.options import Entry, Stated
+from motion_lib.options import Entry, ReadSettings
 from motion_lib.paths import user_path
 from motion_lib.yaml_files import load_yaml
 
 SUFFIXES = (".txt", ".yaml", ".yml")
 _MAX_BYTES = 64 * 2**20
-# ProtoMotions' and TWIST2's bookkeeping. ProtoMotions cuts sub_motions when it makes a .motion file, not on loading.
-_NOTES = ("idx", "description", "sub_motions")
-# What a plain line would not give back: control characters, backslashes, and what is stripped from its ends.
+# Keys of ProtoMotions and TWIST2 that are ignored. ProtoMotions has already cut the sub_motions of a .motion file.
+_IGNORED_KEYS = ("idx", "description", "sub_motions")
+# A path is written as JSON if it has control characters, backslashes, or characters that are stripped from a line.
 _NEEDS_JSON = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\\]|^[\s"#{\ufeff]|[\s"]$')
 
-Settings = TypeVar("Settings", bound=Stated)
+Settings = TypeVar("Settings", bound=ReadSettings)
 
 
 class ClipList(NamedTuple):
-    defaults: Stated
+    defaults: ReadSettings
     entries: list[tuple[Path, Entry]]
 
 
 def read_list(path: Path) -> ClipList:
-    """Relative paths start at the list's folder. It may be empty, as the failures of a perfect score are."""
+    """Reads a list, which may be empty. Relative paths start at the list's folder."""
     check_size(path, _MAX_BYTES)
     return _read_lines(path) if path.suffix.lower() == ".txt" else _read_manifest(path)
 
 
 def list_line(clip: ClipInfo) -> str:
-    """The line of a text list that gives this clip again, without any flag."""
+    """Returns the line of a text list that gives this clip again, without any flag."""
     if clip.source is None:
-        # The line is a name, which must not be taken for a path and cut down to its stem.
+        # A clip without a file is listed by name. The `name` setting keeps that from being shortened to its stem.
         file, settings = clip.name, {} if clip.name == Path(clip.name).stem else {"name": clip.name}
     else:
-        file, settings = str(clip.source), {} if clip.entry is None else clip.entry.said()
+        file, settings = str(clip.source), {} if clip.entry is None else clip.entry.given()
         if clip.name != settings.get("clip", clip.source.stem):
             settings["name"] = clip.name
     if _NEEDS_JSON.search(file):
@@ -64,7 +64,7 @@ def _read_lines(path: Path) -> ClipList:
             expected = 'a path, then optionally a tab and settings such as {"fps": 30}'
             raise InputError(f"line {number}: expected {expected}") from None
         entries.append((file, _validated(Entry, fields, f"line {number}")))
-    return ClipList(Stated(), entries)
+    return ClipList(ReadSettings(), entries)
 
 
 def _parse_line(line: str, folder: Path) -> tuple[Path, dict[str, Any]]:
@@ -93,18 +93,18 @@ def _read_manifest(path: Path) -> ClipList:
         if fields.get("sub_motions") and not file.lower().endswith(".motion"):
             raise InputError(f"entry {number}: sub_motions are not cut from a file; use trim_start and trim_end")
         entries.append((_locate(file, folder), _validated(Entry, fields, f"entry {number}")))
-    return ClipList(_validated(Stated, top, "at its top"), entries)
+    return ClipList(_validated(ReadSettings, top, "at its top"), entries)
 
 
 def _locate(file: str, folder: Path) -> Path:
-    """A list that was written on Windows has backslashes between folders, and elsewhere a name may have one."""
+    """Resolves a listed path. Backslashes separate folders, as on Windows, unless a file has them in its name."""
     literal = folder / user_path(file)
     return literal if "\\" not in file or os.path.lexists(literal) else folder / user_path(file.replace("\\", "/"))
 
 
 def _validated(schema: type[Settings], fields: dict[str, Any], place: str) -> Settings:
     try:
-        return schema.model_validate({key: value for key, value in fields.items() if key not in _NOTES})
+        return schema.model_validate({key: value for key, value in fields.items() if key not in _IGNORED_KEYS})
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
     key = ".".join(map(str, problem["loc"]))

@@ -1,4 +1,4 @@
-"""What the user says about clip files, with flags or in a list: which to take and how to read them."""
+"""The user's settings for clip files, from flags or a list: which clips to select and how to read them."""
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
@@ -34,29 +34,29 @@ class Names:
 @dataclass(frozen=True)
 class Selection:
     only: Names | None = None
-    """None: every clip."""
+    """The clips to keep. None: all."""
     exclude: Names | None = None
 
-    def admits(self, *names: str) -> bool:
-        """Whether to keep the clip that goes by these names."""
+    def includes(self, *names: str) -> bool:
+        """Returns whether to keep the clip that has these names."""
         return (self.only is None or any(name in self.only for name in names)) and not self.excludes(*names)
 
     def excludes(self, *names: str) -> bool:
         return self.exclude is not None and any(name in self.exclude for name in names)
 
-    def concerns(self, *names: str) -> bool:
-        """Whether the clip has to be read: to be kept, or so that its duplicates can be left out with it."""
-        return self.admits(*names) or self.excludes(*names)
+    def needs(self, *names: str) -> bool:
+        """Returns whether the clip has to be read, either to keep it or to exclude its duplicates with it."""
+        return self.includes(*names) or self.excludes(*names)
 
     def check_against(self, names: Collection[str]) -> None:
-        """A misspelt name would change the score without a word."""
+        """Raises `InputError` for a name that matches no clip, since a misspelling would silently change the score."""
         for flag, given in (("--only", self.only), ("--exclude", self.exclude)):
             if given is not None and (missing := given.missing_from(names)):
                 raise InputError(f"{flag}: no clip is named {missing[0]!r}; `inspect` lists the names")
 
 
 def split(digests: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:
-    """The indexes of the clips in each part. They depend on the clips' content and the seed, and on nothing else."""
+    """Returns the indexes of the clips in each part. They depend only on the clips' content and the seed."""
     weights = np.array(list(shares.values()), float)
     if not len(weights) or not (np.isfinite(weights) & (weights > 0)).all():
         raise InputError("a split's shares must be positive numbers, as in train=0.8,test=0.2")
@@ -72,8 +72,8 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-class Stated(BaseModel):
-    """How to read a file. None: nothing is said."""
+class ReadSettings(BaseModel):
+    """Settings for reading a file. A setting that is None was not given."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -88,16 +88,16 @@ class Stated(BaseModel):
     frame_per_step: bool | None = None
     """Whether to play one frame a control step, whatever the file's rate."""
 
-    def said(self) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
 
-    def over(self, other: "Stated") -> Self:
-        """These settings, with the other's where they say nothing."""
-        return self.model_copy(update=other.said() | self.said())
+    def with_defaults(self, other: "ReadSettings") -> Self:
+        """Returns these settings, with the other's in place of those that are None."""
+        return self.model_copy(update=other.given() | self.given())
 
 
-class Entry(Stated):
-    """What a list says about one file. Its orders are taken at their word, whatever the data suggests."""
+class Entry(ReadSettings):
+    """A list's settings for one file. Its orders are trusted even where the data contradicts them."""
 
     name: str | None = None
     """The clip's name in results. None: the file's stem."""
@@ -113,16 +113,16 @@ class Source:
 
     path: Path
     entry: Entry = field(default_factory=Entry)
-    defaults: Stated = field(default_factory=Stated)
-    """From flags and the top of a manifest. They meet many files, so they only fill in what a file leaves open."""
+    defaults: ReadSettings = field(default_factory=ReadSettings)
+    """The settings from flags and the top of a manifest. They apply only where a file stores no value of its own."""
     is_named: bool = True
-    """False for what a folder or a pattern turned up, which need not be a clip."""
+    """False for a file that was found in a folder or by a pattern, and so need not be a clip."""
     is_passed_over: bool = False
-    """True for a copy or a rollout of clips that a folder or a pattern turned up. It is reported and not read."""
+    """True for packed copies and rollouts that were found in a folder or by a pattern. They are reported, not read."""
 
     @property
     def stated(self) -> Entry:
-        return self.entry.over(self.defaults)
+        return self.entry.with_defaults(self.defaults)
 
 
 @dataclass(frozen=True)

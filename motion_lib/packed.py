@@ -1,7 +1,7 @@
-"""A whole library in one safetensors file.
+"""Stores a whole library in one safetensors file.
 
 Opening it reads only the index. Frames are copied out of the file and compared with their clip's digest before they
-are used. They are not mapped, because a map would show whatever is written to the file later.
+are used. They are not memory-mapped, because a map would show whatever is written to the file later.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ _WRITERS: dict[Content, str] = {"clips": "`pack`", "rollouts": "save_rollouts"}
 
 
 class _Index(BaseModel):
-    """It is stored as a tensor of JSON text, because a header may hold only 100 MB."""
+    """The clips' metadata. It is stored as a tensor of JSON text, because a safetensors header may hold only 100 MB."""
 
     fps: PositiveFloat
     joint_names: tuple[str, ...]
@@ -51,13 +51,13 @@ class _Index(BaseModel):
 
 
 def save_packed(library: MotionLib, joint_names: Sequence[str], path: Path, content: Content = "clips") -> None:
-    """The same clips give the same bytes: no path or date is stored."""
+    """Writes a library. No path or date is stored, so the same clips give the same bytes."""
     clips = [(clip.name, clip.digest, clip.aliases, clip.defects, clip.reading) for clip in library.clips]
     index = {"fps": float(library.fps), "joint_names": list(joint_names), "clips": clips, "content": content}
     arrays = library.tables._asdict() | {"index": np.frombuffer(json.dumps(index).encode(), np.uint8)}
     tensors = {name: np.ascontiguousarray(array, _DTYPES[name]) for name, array in arrays.items()}
     tensors["checksum"] = _checksum(tensors)
-    # safetensors makes a file that only its owner can read. A library is shared like any other file.
+    # safetensors makes a file that only its owner can read, so the umask's usual permissions are restored.
     path.touch()
     usual_mode = path.stat().st_mode
     try:
@@ -68,13 +68,13 @@ def save_packed(library: MotionLib, joint_names: Sequence[str], path: Path, cont
 
 
 def open_packed(path: Path) -> tuple[MotionLib, tuple[str, ...]]:
-    """The library, and the names of its joints."""
+    """Returns the library, and the names of its joints."""
     file = PackedFile(path)
     return file.library(), file.joint_names
 
 
 def check_replaceable(path: Path, content: Content, inputs: Iterable[Path]) -> None:
-    """Refuses a path at which a new library would replace an input, or a file that was written for something else."""
+    """Raises `InputError` if `path` is an input, or a file that was written for another purpose."""
     if not os.path.lexists(path):
         return
     writer = _WRITERS[content]
@@ -94,7 +94,7 @@ class PackedFile:
     """An open library. The file stays open, so it may be renamed, removed or replaced by another meanwhile.
 
     Attributes:
-        content: None for a file of version 1 that `pack` did not read from files, which may hold either.
+        content: What the file was written for. None if it has version 1 and its clips were not read from files.
     """
 
     def __init__(self, path: Path) -> None:
@@ -116,7 +116,7 @@ class PackedFile:
         self._starts, self._qvel_starts = first_rows(self.steps, self._has_qvel)
 
     def library(self, replaced: Mapping[int, StoredClip] | None = None) -> MotionLib:
-        """All clips, with those in `replaced` for the file's own. Their frames are read when they are first used."""
+        """Returns all clips, with `replaced` substituted by motion id. Frames are read on first use."""
         replaced, clips, steps = replaced or {}, list(self.clips), self.steps.copy()
         for motion_id, clip in replaced.items():
             clips[motion_id], steps[motion_id] = clip.info, len(clip.qpos) - 1
@@ -131,7 +131,7 @@ class PackedFile:
         return library
 
     def read(self, motion_ids: Sequence[int]) -> list[StoredClip]:
-        """These clips, without reading the frames of the others."""
+        """Reads and checks the frames of these clips only."""
         ids = np.array(motion_ids, int)
         steps = self.steps[ids]
         tables = Tables(*self._read_frames(ids, steps, {}), steps, self._has_qvel[ids], self._weights[ids])
@@ -139,7 +139,7 @@ class PackedFile:
         return [part.stored(i) for i in range(len(part))]
 
     def heads(self, motion_ids: Sequence[int], frames: int) -> np.ndarray:
-        """The first rows [clips, frames, 7 + joints] of these clips, unchecked. Zeros follow a shorter clip."""
+        """Reads the first rows [clips, frames, 7 + joints] of these clips, unchecked. Zeros pad a shorter clip."""
         heads = np.zeros((len(motion_ids), frames, ROOT_QPOS + len(self.joint_names)), np.float32)
         for head, i in zip(heads, motion_ids, strict=True):
             self._read_rows("qpos", self._starts[i], head[: self.steps[i] + 1])
@@ -163,22 +163,22 @@ class PackedFile:
         return index
 
     def _check(self, index: _Index, qpos_shape: list[int], qvel_shape: list[int]) -> None:
-        """The kernels index the frames by these tables, without bounds checks."""
+        """Checks the tables against the frames, since kernels index the frames by them without bounds checks."""
         if {table.shape for table in (self.steps, self._has_qvel, self._weights)} != {(len(index.clips),)}:
             raise ValueError("the tables differ in length")
         frames, joints = self.steps + 1, len(index.joint_names)
-        is_sound = (
+        is_valid = (
             qpos_shape == [frames.sum(), ROOT_QPOS + joints]
             and 1 <= self.steps.min() <= self.steps.max() < qpos_shape[0]
             and qvel_shape == [frames[self._has_qvel].sum(), ROOT_QVEL + joints]
             and 0 <= self._weights.min() <= self._weights.max() < math.inf
             and all(len(bytes.fromhex(digest)) == 32 for _, digest, *_ in index.clips)
         )
-        if not is_sound:
+        if not is_valid:
             raise ValueError("the tables do not fit the frames")
 
     def _read_frames(self, ids: np.ndarray, steps: np.ndarray, replaced: Mapping[int, StoredClip]) -> Frames:
-        """The frames of these clips, end to end. Reading and hashing release the GIL, so threads share the work."""
+        """Reads these clips' frames end to end. Reading and hashing release the GIL, so threads share the work."""
         frames, has_qvel, joints = steps + 1, self._has_qvel[ids], len(self.joint_names)
         qpos = np.empty((frames.sum(), ROOT_QPOS + joints), np.float32)
         qvel = np.empty((frames[has_qvel].sum(), ROOT_QVEL + joints), np.float32)
@@ -220,7 +220,7 @@ class PackedFile:
 
 
 def _version(path: Path) -> int:
-    """safetensors also checks the header against the file's size here."""
+    """Returns the format version. Opening the file also checks its header against its size."""
     with safe_open(path, "numpy") as file:
         version = (file.metadata() or {})[_VERSION_KEY]
     if version not in map(str, range(1, FORMAT_VERSION + 1)):
@@ -229,5 +229,5 @@ def _version(path: Path) -> int:
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:
-    """SHA-256 of all that the clips' own digests do not cover, as 32 bytes."""
+    """Returns the 32-byte SHA-256 of the tensors that the clips' own digests do not cover."""
     return np.frombuffer(hashlib.sha256(b"".join(tensors[name].tobytes() for name in _CHECKSUMMED)).digest(), np.uint8)

@@ -1,4 +1,4 @@
-"""Users' paths: expanding, walking and matching them, following links, and naming files apart."""
+"""Expands, walks and matches users' paths, follows links, and gives files distinct names."""
 
 import glob
 import os
@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-_MAX_LINKS = 40  # As in Linux, which refuses to open a longer chain.
+_MAX_LINKS = 40  # Linux refuses to open a longer chain of links.
 
 
 def user_path(path: str | Path) -> Path:
-    """With `~` as the home folder. Unlike `Path.expanduser`, it takes a name such as `~old.csv` for a file's."""
+    """Expands `~` to the home folder. Unlike `Path.expanduser`, it leaves a file name such as `~old.csv` alone."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder at or under `top` with the names of its files. Hidden ones, such as macOS's "._", are left out.
+    """Yields each folder at or under `top` with its file names, without hidden ones such as macOS's "._" files.
 
     A link to a folder is followed once, and not at all if it leads to a folder that the search is already inside.
     """
@@ -29,7 +29,7 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
         link = folder.parent.resolve() / folder.name
         is_new = link not in followed
         followed.add(link)
-        return is_new and not _leads_back(folder) and not real_top.is_relative_to(folder.resolve())
+        return is_new and not _points_to_ancestor(folder) and not real_top.is_relative_to(folder.resolve())
 
     for parent, folders, files in os.walk(top, followlinks=True):
         folders[:] = [name for name in sorted(folders) if not name.startswith(".") and is_searched(Path(parent, name))]
@@ -37,13 +37,13 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def matching(pattern: Path) -> Iterator[Path]:
-    """The paths that match a shell pattern. `glob`'s own `**` would follow links in circles, so it is a `walk`.
+    """Yields the paths that match a shell pattern. `**` uses `walk`, because `glob` would follow cyclic links.
 
     A `**` at the end gives only the folder before it, which stands for all that it holds.
     """
     if "**" not in pattern.parts:
         found = map(Path, glob.iglob(str(pattern)))  # noqa: PTH207
-        yield from (path for path in found if not (path.is_symlink() and _leads_back(path)))
+        yield from (path for path in found if not (path.is_symlink() and _points_to_ancestor(path)))
         return
     place = pattern.parts.index("**")
     before, after = pattern.parts[:place], pattern.parts[place + 1 :]
@@ -55,13 +55,13 @@ def matching(pattern: Path) -> Iterator[Path]:
             yield from matching(Path(glob.escape(str(folder)), *after))
 
 
-def _leads_back(link: Path) -> bool:
-    """Whether a link's target is a folder that holds the link."""
+def _points_to_ancestor(link: Path) -> bool:
+    """Returns whether a link's target is a folder that holds the link."""
     return link.is_dir() and link.parent.resolve().is_relative_to(link.resolve())
 
 
 def link_chain(path: Path) -> list[Path]:
-    """Every name of a file, from `path` itself to the target of its last link.
+    """Returns every name of a file, from `path` itself to the target of its last link.
 
     Files that belong together can lie beside any of these names. In Hugging Face's cache, for example, they lie
     beside the link in a snapshot, whose target is a blob with no name of its own. `Path.resolve` would skip that link.
@@ -73,9 +73,9 @@ def link_chain(path: Path) -> list[Path]:
 
 
 def distinct_names(clips: Sequence[tuple[str, tuple[str, ...]]]) -> list[str]:
-    """A name for each (wanted name, parts of its path).
+    """Returns a distinct name for each pair of (preferred name, path parts).
 
-    Clips that want one name get as much of their paths as tells them apart, and a number if that is not enough.
+    Clips that share a name get as much of their paths as tells them apart, and a number if that is not enough.
     """
     paths = defaultdict(set)
     for wanted, parts in clips:

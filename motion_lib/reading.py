@@ -1,4 +1,4 @@
-"""From files to a library, on all cores where that pays."""
+"""Reads clip files into a library, in parallel if there is enough work."""
 
 import importlib
 from collections import defaultdict
@@ -43,7 +43,7 @@ _Member = Recording | StoredClip
 
 @dataclass
 class Findings:
-    """What a set of paths holds."""
+    """The clips and the problems that were found in a set of paths."""
 
     clips: list[StoredClip] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Findings:
     passed_over: list[Path] = field(default_factory=list)
     """Files in folders that are something else, such as checkpoints and packed copies of the clips."""
     names: set[str] = field(default_factory=set)
-    """Of every clip that was met, selected or not."""
+    """The names of all clips that were found, whether selected or not."""
     excluded: set[str] = field(default_factory=set)
     """The digests of the clips that were excluded by name."""
 
@@ -63,9 +63,9 @@ class Findings:
         self.excluded |= other.excluded
 
     @contextmanager
-    def noting_problems(self, blamed: object) -> Iterator[None]:
+    def collect_problems(self, source: object) -> Iterator[None]:
         try:
-            with error_context(blamed):
+            with error_context(source):
                 yield
         except InputError as error:
             self.problems.append(" ".join(str(error).splitlines()))
@@ -85,14 +85,14 @@ class _Packing(NamedTuple):
 
     joint_names: tuple[str, ...] = ()
     to_recheck: frozenset[str] = frozenset()
-    """The digests of the clips that `_to_recheck` names."""
+    """The digests of the clips that `_to_recheck` suspects of a start glitch or a misplacement."""
 
 
 def load_library(
     sources: list[Source], problems: list[str], options: ReadOptions, *, skip_bad: bool = False
 ) -> MotionLib:
-    """The distinct clips of the sources. `problems` are those of the paths that led to no source."""
-    library = None if problems else _as_it_is([it for it in sources if not it.is_passed_over], options)
+    """Loads the distinct clips of the sources. `problems` are the errors that `find_sources` returned."""
+    library = None if problems else _open_whole_pack([it for it in sources if not it.is_passed_over], options)
     if library is None:
         found = read_sources(sources, problems, options)
         if not (skip_bad and found.clips):
@@ -110,15 +110,15 @@ def read_sources(sources: list[Source], problems: list[str], options: ReadOption
     for part in _run(_plan([it for it in sources if not it.is_passed_over]), options):
         found.add(part)
     found.problems = list(dict.fromkeys(found.problems))
-    found.clips = _named_apart([clip for clip in found.clips if clip.info.digest not in found.excluded])
+    found.clips = _with_distinct_names([clip for clip in found.clips if clip.info.digest not in found.excluded])
     if not found.problems:
         options.selection.check_against(found.names)
         if not found.clips:
-            raise InputError(_why_empty(found))
+            raise InputError(_no_clips_message(found))
     return found
 
 
-def _why_empty(found: Findings) -> str:
+def _no_clips_message(found: Findings) -> str:
     if found.names:
         return "--only and --exclude leave no clips; widen them"
     if libraries := [path for path in found.passed_over if path.suffix.lower() == packed.SUFFIX]:
@@ -126,8 +126,8 @@ def _why_empty(found: Findings) -> str:
     return "there are no clips to score: the lists are empty, or the folders hold other files; give at least one clip"
 
 
-def _as_it_is(sources: list[Source], options: ReadOptions) -> MotionLib | None:
-    """A packed library that is wanted whole is opened without reading its frames."""
+def _open_whole_pack(sources: list[Source], options: ReadOptions) -> MotionLib | None:
+    """Opens a single packed library without reading its frames, or returns None if any clip has to change."""
     if len(sources) != 1 or sources[0].path.suffix.lower() != packed.SUFFIX:
         return None
     (source,) = sources
@@ -145,7 +145,7 @@ def _as_it_is(sources: list[Source], options: ReadOptions) -> MotionLib | None:
     except InputError:  # `read_sources` lists every such clip, and can go on without them.
         return None
     library = file.library({i: clip for i, clip in rechecked.items() if clip is not suspects[i]})
-    # Saved rollouts can coincide, as those of two clips that begin alike.
+    # Saved rollouts can be identical, as when two clips begin alike. `read_sources` merges those.
     return library if len({clip.digest for clip in library.clips}) == len(library) else None
 
 
@@ -160,10 +160,10 @@ def _open_packed(path: Path, options: ReadOptions) -> packed.PackedFile:
 
 
 def _to_recheck(file: packed.PackedFile, motion_ids: Sequence[int]) -> frozenset[str]:
-    """The digests of those clips whose first frames show a glitch, or a sign that they are not on the floor.
+    """Returns the digests of the clips whose first frames show a glitch, or suggest that they are off the floor.
 
-    Only format version 1 was packed without these checks. A clip without a reading came from no file, but from a
-    rollout or the demo.
+    Only format version 1 was packed without these checks. Clips without a `reading` are rollouts or demo clips,
+    and are not checked.
     """
     ids = np.array([i for i in motion_ids if file.version == 1 and file.clips[i].reading], int)
     suspects: list[int] = []
@@ -209,7 +209,7 @@ def _run(tasks: list[_Task], options: ReadOptions) -> Iterable[Findings]:
     # Unlike multiprocessing, joblib neither forks a process that may hold CUDA nor runs the user's script again.
     import joblib
 
-    # Enough batches to even out the workers, and few enough that sending the robot with each costs nothing.
+    # Many batches balance the workers' load, but each batch has the cost of pickling the robot.
     size = max(1, min(64, len(tasks) // (4 * joblib.cpu_count())))
     batches = (joblib.delayed(_read_all)(tasks[i : i + size], options) for i in range(0, len(tasks), size))
     with joblib.parallel_config("loky", idle_worker_timeout=5):
@@ -219,7 +219,7 @@ def _run(tasks: list[_Task], options: ReadOptions) -> Iterable[Findings]:
 def _read_all(tasks: list[_Task], options: ReadOptions) -> Findings:
     found = Findings()
     for task in tasks:
-        with found.noting_problems(task.sources[0].path):
+        with found.collect_problems(task.sources[0].path):
             _read(task, options, found)
     return found
 
@@ -228,10 +228,10 @@ def _read(task: _Task, options: ReadOptions, found: Findings) -> None:
     path, sources, selection = task.sources[0].path, task.sources, options.selection
     is_needed = True
     if path.suffix.lower() not in _LIBRARY_SUFFIXES and not is_lerobot_dataset(path):
-        # Chosen before reading, so that a bad file can be excluded and `only` spares reading the others.
+        # Files are selected before they are read, so that a bad file can be excluded and `only` skips the others.
         found.names.update(it.entry.name or task.name for it in sources)
-        sources = [it for it in sources if selection.concerns(it.entry.name or task.name)]
-        is_needed = any(selection.admits(it.entry.name or task.name) for it in sources)
+        sources = [it for it in sources if selection.needs(it.entry.name or task.name)]
+        is_needed = any(selection.includes(it.entry.name or task.name) for it in sources)
         if not sources:
             return
     try:
@@ -248,10 +248,10 @@ def _read(task: _Task, options: ReadOptions, found: Findings) -> None:
         names = [source.entry.name] if source.entry.name else own_names or [task.name]
         found.names.update(names)
         if selection.excludes(*names):
-            with suppress(InputError):  # What cannot be read has no duplicates.
+            with suppress(InputError):  # An unreadable clip has no duplicates to exclude.
                 found.excluded.add(_stored(member, packing, source, options).info.digest)
-        elif selection.admits(*names):
-            with found.noting_problems(f"{path}, clip {own_names[0]}" if own_names else path):
+        elif selection.includes(*names):
+            with found.collect_problems(f"{path}, clip {own_names[0]}" if own_names else path):
                 clip = _stored(member, packing, source, options)
                 weight = clip.weight * (1.0 if source.entry.weight is None else source.entry.weight)
                 found.clips.append(clip._replace(info=replace(clip.info, name=names[0]), weight=weight))
@@ -272,7 +272,7 @@ def _wanted(
 def _members(
     path: Path, sources: list[Source], options: ReadOptions, found: Findings
 ) -> tuple[Sequence[_Member], _Packing]:
-    """The file's clips. Of a packed library, only those that the sources and the selection call for are read."""
+    """Reads a file's clips. From a packed library it reads only those that the sources and the selection need."""
     suffix = path.suffix.lower()
     if suffix == packed.SUFFIX:
         file = _open_packed(path, options)
@@ -282,7 +282,7 @@ def _members(
             names = clip.name, *clip.aliases
             if None in listed and not is_renamed:
                 found.names.update(names)
-            if not listed.isdisjoint(names) or (None in listed and (is_renamed or options.selection.concerns(*names))):
+            if not listed.isdisjoint(names) or (None in listed and (is_renamed or options.selection.needs(*names))):
                 ids.append(motion_id)
         return file.read(ids), _Packing(file.joint_names, _to_recheck(file, ids))
     reader = ("lerobot" if is_lerobot_dataset(path) else "sonic") if path.is_dir() else _READERS.get(suffix)
@@ -292,7 +292,7 @@ def _members(
 
 
 def _names_of(member: _Member) -> list[str]:
-    """A clip's names within a library file. A file of one clip gives it none."""
+    """Returns a clip's names within a library file, or none for a file of one clip."""
     if isinstance(member, StoredClip):
         return [member.info.name, *member.info.aliases]
     return [] if member.name is None else [member.name]
@@ -321,12 +321,12 @@ def _from_recording(recording: Recording, source: Source, options: ReadOptions) 
     if read.relied_on.frame_per_step:
         clip = replace(clip, fps=options.control_fps, qvel=clip.velocities())
     stored = StoredClip.of(clip, options.control_fps, found)
-    info = replace(stored.info, reading=read.reading, entry=Entry(clip=recording.name).over(read.relied_on))
+    info = replace(stored.info, reading=read.reading, entry=Entry(clip=recording.name).with_defaults(read.relied_on))
     return stored._replace(info=info, weight=recording.weight)
 
 
-def _named_apart(clips: list[StoredClip]) -> list[StoredClip]:
-    """Files already have distinct names, but library files and lists may give different clips the same one."""
+def _with_distinct_names(clips: list[StoredClip]) -> list[StoredClip]:
+    """Renames different clips that share a name, as those from library files and lists can."""
     paths = {(clip.info.name, clip.info.digest): clip.info.source or Path() for clip in reversed(clips)}
     keys = list(paths)[::-1]
     wanted = [(name, (*paths[name, digest].parts, name)) for name, digest in keys]

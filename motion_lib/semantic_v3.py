@@ -1,4 +1,4 @@
-"""The root's part of HumanoidArena's `semantic_v3` action: its move, its height and its rotation."""
+"""Decodes the root's part of HumanoidArena's `semantic_v3` action: its displacement, height and rotation."""
 
 import numpy as np
 
@@ -13,9 +13,9 @@ _MIN_UPRIGHTNESS = 1e-6
 
 @np.errstate(all="ignore")
 def decode_root(actions: np.ndarray, previous: np.ndarray | None = None) -> np.ndarray:
-    """[..., frames, 7], position and wxyz quaternion. The path is summed and never corrected.
+    """Returns root poses [..., frames, 7], position and wxyz quaternion, by summing the displacements.
 
-    A frame whose numbers are not finite, or whose rotation's six do not span a plane, holds NaN.
+    A frame is NaN if its numbers are not finite, or if the two vectors of its 6D rotation do not span a plane.
 
     Args:
         previous: [..., 3 or more], the root's position on the frame before the first. None: above the origin, at the
@@ -29,7 +29,7 @@ def decode_root(actions: np.ndarray, previous: np.ndarray | None = None) -> np.n
 
     rises = np.diff(heights, prepend=heights[..., :1] if previous is None else previous[..., 2:3])
     moves = root[0] * x_axis + root[1] * y_axis
-    # The move along the root's own z is not sent. It is what the change of height leaves over.
+    # The action omits the displacement along the root's own z axis, so it is solved from the change of height.
     uprightness = np.copysign(np.maximum(np.abs(z_axis[2]), _MIN_UPRIGHTNESS), z_axis[2])
     moves += (rises - moves[2]) / uprightness * z_axis
 
@@ -39,7 +39,7 @@ def decode_root(actions: np.ndarray, previous: np.ndarray | None = None) -> np.n
 
 
 def _cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Here and below, vectors are [components, ...]: NumPy is several times slower along a short last axis."""
+    """Returns the cross product of vectors [3, ...]. NumPy would be several times slower along a short last axis."""
     return np.stack([first[i - 2] * second[i - 1] - first[i - 1] * second[i - 2] for i in range(3)])
 
 
@@ -49,10 +49,10 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _quaternions(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """wxyz with w >= 0, of the rotations that have these columns. SciPy's check of them would take a tenth of a run."""
+    """Converts rotation matrix columns to wxyz with w >= 0. SciPy's input checks would take a tenth of a run."""
     wx, wy, wz, xy, xz, yz = y[2] - z[1], z[0] - x[2], x[1] - y[0], x[1] + y[0], z[0] + x[2], y[2] + z[1]
     squares = [1 + x[0] + y[1] + z[2], 1 + x[0] - y[1] - z[2], 1 - x[0] + y[1] - z[2], 1 - x[0] - y[1] + z[2]]
-    # Each row of 4 q q' is a multiple of q. They add up to 4 on the diagonal, so one has at least 1 there.
+    # Each row of 4 q q' is a multiple of q. The diagonal sums to 4, so some row has a diagonal entry of at least 1.
     rows = [[squares[0], wx, wy, wz], [wx, squares[1], xy, xz], [wy, xy, squares[2], yz], [wz, xz, yz, squares[3]]]
     quats = _unit(np.select([square >= 1 for square in squares[:3]], np.array(rows[:3]), np.array(rows[3])))
     return np.where(quats[0] < 0, -quats, quats)

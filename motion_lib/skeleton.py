@@ -1,4 +1,4 @@
-"""What clip readers need to know about a robot."""
+"""The kinematic tree of a robot, which is all that clip readers need of it."""
 
 import threading
 from functools import lru_cache
@@ -26,7 +26,7 @@ class Skeleton:
         self.link_names: tuple[str, ...] = tuple(model.body(i).name for i in range(1, model.nbody))
 
     def joints_in(self, order: JointOrder) -> tuple[str, ...]:
-        """The joints' names as a simulator lists them: MuJoCo walks the tree depth first, Isaac breadth first."""
+        """Returns the joint names in a simulator's order: depth first for MuJoCo, breadth first for Isaac."""
         if order == "mujoco":
             return self.joint_names
         depths = [0]
@@ -35,16 +35,16 @@ class Skeleton:
         return tuple(self.joint_names[i] for i in np.argsort(np.take(depths, self.model.jnt_bodyid[1:]), kind="stable"))
 
     def past_limits(self, joint_pos: np.ndarray) -> np.ndarray:
-        """How far each angle [frames, joints] lies outside its joint's range, in radians."""
+        """Returns how far each angle [frames, joints] lies outside its joint's range, in radians."""
         low, high = np.where(self.model.jnt_limited[1:, None], self.model.jnt_range[1:], [-np.inf, np.inf]).T
         return np.abs(joint_pos - joint_pos.clip(low, high))
 
     def link_offsets(self, joint_pos: np.ndarray) -> np.ndarray:
-        """Link origins in the root's frame: [frames, joints] -> [frames, links, 3]."""
+        """Returns link origins [frames, links, 3] in the root's frame, for joint angles [frames, joints]."""
         return self.link_poses(joint_pos)[0]
 
     def link_poses(self, joint_pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Link origins [frames, links, 3] and wxyz quaternions [frames, links, 4] in the root's frame."""
+        """Returns link origins [frames, links, 3] and wxyz quaternions [frames, links, 4] in the root's frame."""
         data = _scratch(self, threading.get_ident())
         data.qpos[:ROOT_QPOS] = (0, 0, 0, 1, 0, 0, 0)
         offsets, quats = (np.empty((len(joint_pos), len(self.link_names), width)) for width in (3, 4))
@@ -58,5 +58,5 @@ class Skeleton:
 
 @lru_cache(maxsize=4)
 def _scratch(skeleton: Skeleton, thread: int) -> mujoco.MjData:
-    """Making one takes longer than all the kinematics of a short clip."""
+    """Returns a cached `MjData` for a thread. Creating one takes longer than the kinematics of a short clip."""
     return mujoco.MjData(skeleton.model)

@@ -1,4 +1,4 @@
-"""From paths to the files that they stand for: folders, globs and lists."""
+"""Expands folders, glob patterns and lists into the clip files that they stand for."""
 
 import glob
 import os
@@ -10,21 +10,21 @@ from pathlib import Path
 from motion_lib import lists, packed
 from motion_lib.errors import InputError, error_context
 from motion_lib.formats import LEROBOT_INFO, is_lerobot_dataset
-from motion_lib.options import Names, Source, Stated
+from motion_lib.options import Names, ReadSettings, Source
 from motion_lib.paths import matching, user_path, walk
 
-# A policy's embedded clip, and a list, are read only when they are asked for.
+# ONNX files and lists are read only when they are named.
 _FOUND_IN_FOLDERS = (".csv", ".npz", ".pkl", ".motion", ".pt", packed.SUFFIX)
 _SONIC_TABLES = ("joint_pos.csv", "joint_vel.csv", *(f"body_{it}.csv" for it in ("pos", "quat", "lin_vel", "ang_vel")))
-# The tables that commands write, each with the file beside it by which it is known.
+# The CSV files that commands write. Each is recognised by the JSON file beside it.
 _RESULT_TABLES = {"episodes.csv": "summary.json", "differences.csv": "sim2sim.json"}
 _MAX_LIST_DEPTH = 4
 
 Paths = str | Path | Iterable[str | Path]
 
 
-def find_sources(paths: Paths, defaults: Stated) -> tuple[list[Source], list[str]]:
-    """Each source once, in path order, and what is wrong with the paths that lead to none."""
+def find_sources(paths: Paths, defaults: ReadSettings) -> tuple[list[Source], list[str]]:
+    """Returns each source once, in path order, and an error message for each path that gives no source."""
     problems: list[str] = []
     paths = [paths] if isinstance(paths, str | Path) else paths
     found = (it for path in paths for it in _expand(Source(user_path(path), defaults=defaults), problems))
@@ -35,7 +35,7 @@ def find_sources(paths: Paths, defaults: Stated) -> tuple[list[Source], list[str
 
 
 def names_from(given: Iterable[str]) -> Names:
-    """Names and shell patterns. The path of a list stands for the names of its clips."""
+    """Parses clip names and shell patterns. The path of a list stands for the names of its clips."""
     exact, patterns = set(), []
     for item in given:
         if Path(item).suffix.lower() in lists.SUFFIXES:
@@ -50,7 +50,7 @@ def names_from(given: Iterable[str]) -> Names:
 
 
 def clip_name(path: Path) -> str:
-    """A file's stem, or the whole name of a folder."""
+    """Returns a file's stem, or the whole name of a folder."""
     return path.stem if path.suffix.lower() in (*_FOUND_IN_FOLDERS, ".onnx") else path.name
 
 
@@ -58,29 +58,29 @@ def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]
     try:
         with error_context(source.path):
             if source.path.is_dir():
-                return [source] if is_lerobot_dataset(source.path) else _in_folder(source)
+                return [source] if is_lerobot_dataset(source.path) else _sources_in_folder(source)
             if not source.path.exists():
                 found = [it for match in _matches(source) for it in _expand(match, problems, depth)]
-                return found if source.path.suffix.lower() == packed.SUFFIX else _passing_over_outputs(found)
+                return found if source.path.suffix.lower() == packed.SUFFIX else _mark_outputs(found)
             if source.path.suffix.lower() in lists.SUFFIXES:
                 return [it for listed in _listed(source, depth) for it in _expand(listed, problems, depth + 1)]
-            return [replace(source, path=_whole_clip(source.path))]
+            return [replace(source, path=_clip_path(source.path))]
     except InputError as error:
         problems.append(str(error))
         return []
 
 
-def _in_folder(source: Source) -> list[Source]:
+def _sources_in_folder(source: Source) -> list[Source]:
     found = (folder / name for folder, files in walk(source.path) for name in files)
-    paths = {_whole_clip(path) for path in found if _may_be_clip(path)}
+    paths = {_clip_path(path) for path in found if _may_be_clip(path)}
     if not paths and source.is_named:
         kinds = f"{', '.join(_FOUND_IN_FOLDERS)} files, SONIC folders or LeRobot datasets"
         raise InputError(f"this folder has no clips; expected {kinds}")
-    return _passing_over_outputs([replace(source, path=path, is_named=False) for path in paths])
+    return _mark_outputs([replace(source, path=path, is_named=False) for path in paths])
 
 
-def _passing_over_outputs(found: list[Source]) -> list[Source]:
-    """Marks what this package made of other clips, which would otherwise be scored beside them or in their place.
+def _mark_outputs(found: list[Source]) -> list[Source]:
+    """Marks the packs, rollouts and datasets that this package wrote, so that they are not scored as more clips.
 
     Packed clips and recorded datasets are read where there are no clip files. Saved rollouts have to be named.
     """
@@ -95,7 +95,7 @@ def _passing_over_outputs(found: list[Source]) -> list[Source]:
 
 
 def _is_recorded(path: Path) -> bool:
-    """Whether this is a dataset from `record`, which keeps the result of its episodes inside."""
+    """Returns whether this is a dataset from `record`, which keeps the result of its episodes inside."""
     return (path / "result" / "summary.json").is_file()
 
 
@@ -121,7 +121,7 @@ def _listed(source: Source, depth: int) -> Iterator[Source]:
     for path, entry in entries:
         if entry.weight is not None and source.entry.weight is not None:
             entry = entry.model_copy(update={"weight": entry.weight * source.entry.weight})
-        yield Source(path, entry.over(source.entry), defaults.over(source.defaults))
+        yield Source(path, entry.with_defaults(source.entry), defaults.with_defaults(source.defaults))
 
 
 def _may_be_clip(path: Path) -> bool:
@@ -131,8 +131,8 @@ def _may_be_clip(path: Path) -> bool:
     return is_clip_file or _is_lerobot_info(path)
 
 
-def _whole_clip(path: Path) -> Path:
-    """One of SONIC's tables stands for its folder, and so does a LeRobot dataset's description."""
+def _clip_path(path: Path) -> Path:
+    """Returns the clip's folder for a SONIC table or a LeRobot dataset's info file, and any other path unchanged."""
     if _is_lerobot_info(path):
         return path.parents[1]
     return path.parent if path.name in _SONIC_TABLES else path

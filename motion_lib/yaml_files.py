@@ -47,9 +47,9 @@ def load_yaml(text: str | bytes, *, typed: bool = False, verbatim: bool = False)
 class _Anchored(NamedTuple):
     value: Any
     size: int
-    """In characters, with the aliases inside it written out."""
+    """The size in characters, with its aliases expanded."""
     height: int
-    """The levels of lists and mappings that it holds."""
+    """The number of levels of lists and mappings that it holds."""
 
 
 class _Reader:
@@ -58,21 +58,21 @@ class _Reader:
         self._typed, self._verbatim = typed, verbatim
         self._anchors: dict[str, _Anchored] = {}
         self._repeats_left = _MAX_REPEATED + _MAX_REPEATED_PER_CHARACTER * len(text)
-        self._size = 0  # Of all that has been read, with aliases written out.
+        self._size = 0  # The characters read so far, with aliases expanded.
         self._deepest = 0  # The deepest level reached within the node that is being read.
 
     def read_document(self) -> Any:
-        next(self._events)  # The stream's start.
+        next(self._events)  # Skips the start of the stream.
         if isinstance(next(self._events), yaml.StreamEndEvent):
             return None
         content = self._read(next(self._events), depth=0)
-        next(self._events)  # The document's end.
+        next(self._events)  # Skips the end of the document.
         if not isinstance(event := next(self._events), yaml.StreamEndEvent):
             raise _invalid(event, "a second document starts here; remove the `---`")
         return content
 
     def _read(self, event: Any, depth: int) -> Any:
-        """The node that starts with this event, and that lies within `depth` lists and mappings."""
+        """Reads the node that starts with this event, and that lies within `depth` lists and mappings."""
         if isinstance(event, yaml.AliasEvent):
             return self._read_alias(event, depth)
         if not self._verbatim:
@@ -83,7 +83,7 @@ class _Reader:
             self._size += len(event.value)
             value = event.value if self._verbatim else self._read_scalar(event)
         else:
-            self._reach(event, depth + 1)
+            self._check_depth(event, depth + 1)
             read = self._read_list if isinstance(event, yaml.SequenceStartEvent) else self._read_mapping
             value = read(depth + 1)
         if event.anchor is not None:
@@ -97,7 +97,7 @@ class _Reader:
             raise _invalid(
                 event, f"*{event.anchor} repeats nothing above it; put a pattern that starts with * in quotes"
             )
-        self._reach(event, depth + anchored.height)
+        self._check_depth(event, depth + anchored.height)
         self._size += anchored.size
         self._repeats_left -= anchored.size
         if self._repeats_left < 0:
@@ -143,7 +143,7 @@ class _Reader:
                 own[key] = value
         return merged | own if merged else own
 
-    def _reach(self, event: Any, depth: int) -> None:
+    def _check_depth(self, event: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise _invalid(event, f"it nests deeper than the limit of {MAX_DEPTH} levels; check its brackets")
         self._deepest = max(self._deepest, depth)

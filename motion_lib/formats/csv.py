@@ -1,4 +1,4 @@
-"""A row per frame: root position (3), root rotation and joint angles."""
+"""Reads CSV clips, which have a row per frame: root position (3), root rotation and joint angles."""
 
 import re
 from dataclasses import replace
@@ -34,10 +34,10 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     if set(labels) >= set(_BONES_SEED_ROOT):
         return [_bones_seed(Table(header, rows, table.clock), options)]
 
-    # Columns that the header does not tell are taken in the usual order: position, quaternion, joints.
+    # Columns that the header does not identify are taken in the usual order: position, quaternion, joints.
     position, quat = _labelled(labels, _POSITION_LABELS), _labelled(labels, _QUAT_LABELS)
-    told = {*position, *quat, *(() if joints is None else joints.claimed)}
-    others = (column for column in range(rows.shape[1]) if column not in told)
+    labelled = {*position, *quat, *(() if joints is None else joints.claimed)}
+    others = (column for column in range(rows.shape[1]) if column not in labelled)
     root = [*(position or islice(others, 3)), *(quat or islice(others, 4))]
     angles = list(others) if joints is None else joints.columns
     if len(root) + len(angles) not in widths:
@@ -45,7 +45,7 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
             f"it has {rows.shape[1]} columns; expected {widths[-1]}: "
             f"root position (3), quaternion (4) and {widths[-1] - ROOT_QPOS} joint angles"
         )
-    unnamed = [header[column] for column in root + angles if header and column not in told]
+    unnamed = [header[column] for column in root + angles if header and column not in labelled]
     if odd := [label for label in unnamed if names_other_quantity(words(label))]:
         raise InputError(
             f"its column {odd[0][:60]!r} is where a position or an angle is expected; label those, or remove it"
@@ -56,7 +56,7 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
 
 
 def _bones_seed(table: Table, options: ReadOptions) -> Recording:
-    """Centimetres and degrees. The root's angles are about the fixed x, y and z axes, in that order."""
+    """Reads BONES-SEED's layout: centimetres, degrees, and root angles about the fixed x, then y, then z axis."""
     header, rows, clock = table
     labels, joints = [bare(label) for label in header], joint_columns(header, options.skeletons)
     root_pos, angles = np.hsplit(rows[:, [labels.index(label) for label in _BONES_SEED_ROOT]], 2)
@@ -81,6 +81,6 @@ def _bones_seed(table: Table, options: ReadOptions) -> Recording:
 
 
 def _labelled(labels: list[str], patterns: list[re.Pattern[str]]) -> list[int]:
-    """The column that matches each pattern, or no columns unless each has exactly one."""
+    """Returns the column that matches each pattern, or no columns unless each has exactly one."""
     matches = [[column for column, label in enumerate(labels) if it.fullmatch(label)] for it in patterns]
     return [found[0] for found in matches] if all(len(found) == 1 for found in matches) else []

@@ -1,4 +1,4 @@
-"""LeRobot's datasets: a folder of Parquet files, with a clip for each episode. LeRobot itself is not needed.
+"""Reads LeRobot datasets without LeRobot: a folder of Parquet files, with a clip for each episode.
 
 The poses are the `qpos` column that `record` writes for a tracker, or else the reference that an action in
 HumanoidArena's `semantic_v3` layout describes.
@@ -75,7 +75,7 @@ def _read_info(file: Path) -> _Info:
 
 
 def _episodes(folder: Path, key: str, width: int) -> dict[int, np.ndarray]:
-    """Each episode's rows [frames, width] of one feature. Images and the other features are not read."""
+    """Returns each episode's rows [frames, width] of one feature. Images and the other features are not read."""
     parts = defaultdict(list)
     for file in sorted(folder.glob("data/*/[!.]*.parquet")):
         with error_context(file.relative_to(folder)):

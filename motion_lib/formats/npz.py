@@ -1,4 +1,4 @@
-"""Joint angles and world-frame body poses, as mjlab, BeyondMimic and holosoma save them."""
+"""Reads the npz files of mjlab, BeyondMimic and holosoma: joint angles and world-frame body poses."""
 
 import contextlib
 import zipfile
@@ -16,7 +16,7 @@ _SIDE_KEYS = ("fps", "joint_names", "body_names")
 
 
 def read(path: Path, options: ReadOptions) -> list[Recording]:
-    """mjlab's and BeyondMimic's files differ only in their order of joints and bodies, which the bodies then prove."""
+    """Leaves the joint order open: mjlab and BeyondMimic differ in it, and it is inferred from the body positions."""
     arrays = _read_arrays(path)
     if missing := [key for key in _POSE_KEYS if key not in arrays]:
         reason = "no joint angles" if "joint_pos" in missing else "no body poses"
@@ -46,7 +46,7 @@ def _root_body(body_pos: np.ndarray, body_names: tuple[str, ...], root_name: str
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Only the arrays that are needed. Pickled ones are never opened."""
+    """Loads only the arrays that are needed, and never a pickled one."""
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
@@ -57,6 +57,6 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
                     with contextlib.suppress(KeyError, ValueError):
                         arrays[key] = stored[key]
                 return arrays
-    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own.
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each raise their own types.
         raise InputError(f"it is not an npz archive of numbers ({error}); save it again with numpy.savez") from None
     raise InputError(f"it unpacks to {unpacked >> 20} MiB and the limit is {MAX_CLIP_BYTES >> 20} MiB; split it")

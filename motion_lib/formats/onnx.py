@@ -1,4 +1,4 @@
-"""The clip inside a policy export of BeyondMimic, mjlab or holosoma."""
+"""Reads the clip that is embedded in an ONNX export of BeyondMimic, mjlab or holosoma."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 
 from motion_lib.clip import Clip, check_frames, root_rotation
 from motion_lib.errors import InputError
-from motion_lib.evidence import MIN_BODIES, QUAT_ORDERS, as_wxyz, prove_by_bodies
+from motion_lib.evidence import MIN_BODIES, QUAT_ORDERS, as_wxyz, infer_from_bodies
 from motion_lib.formats.recording import Recording, check_size, numbers, stored_names
 from motion_lib.options import QuatOrder, ReadOptions
 from motion_lib.paths import link_chain
@@ -25,12 +25,12 @@ HOLOSOMA_BODY = "torso_link"
 
 _BEYONDMIMIC_TABLES = {"joint_pos", "joint_vel", "body_pos_w", "body_quat_w", "body_lin_vel_w", "body_ang_vel_w"}
 _HOLOSOMA_TABLES = {"joint_pos", "joint_vel", "ref_pos_xyz", "ref_quat_xyzw"}
-# The correlation between stored angular velocities and the turning of the quaternions that shows an order to be right.
+# A quaternion order fits if the root's rotation correlates this well with its stored angular velocity.
 _MIN_CORRELATION = 0.8
 
 
 def read(path: Path, options: ReadOptions) -> list[Recording]:
-    """The export stores no frame rate. Its policy was trained on one row a step, with these very velocities."""
+    """Reads the clip at the control rate with its stored velocities, as the export's policy was trained on it."""
     check_size(path)
     model = load_model(path)
     stored = constants(model)
@@ -43,10 +43,10 @@ def read(path: Path, options: ReadOptions) -> list[Recording]:
     raise InputError("it has no embedded clip; pass the clips to score with --motions")
 
 
-def _beyondmimic(tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions) -> Recording:
+def _beyondmimic(tables: dict[str, np.ndarray], properties: dict[str, str], options: ReadOptions) -> Recording:
     """Reads the tables of BeyondMimic and mjlab. Their quaternions are wxyz, but xyzw from Isaac Lab 3 on."""
-    joint_names, body_names = (described.get(key, "").split(",") for key in ("joint_names", "body_names"))
-    if "joint_names" not in described or options.skeleton.link_names[0] not in body_names:
+    joint_names, body_names = (properties.get(key, "").split(",") for key in ("joint_names", "body_names"))
+    if "joint_names" not in properties or options.skeleton.link_names[0] not in body_names:
         raise InputError("its metadata does not name this robot's joints and root body; export it for this robot")
     joint_pos = numbers(tables, "joint_pos", "frames", len(joint_names))
     root = body_names.index(options.skeleton.link_names[0])
@@ -67,24 +67,24 @@ def _beyondmimic(tables: dict[str, np.ndarray], described: dict[str, str], optio
 def _order_by_bodies(
     rows: np.ndarray, body_pos: np.ndarray, joint_names: list[str], options: ReadOptions
 ) -> QuatOrder | None:
-    """The order of quaternions under which kinematics lead to the stored bodies [frames, bodies, 3]."""
+    """Returns the quaternion order under which kinematics give the stored body positions [frames, bodies, 3]."""
     skeleton = _skeleton_with(joint_names, options)
     if skeleton is None or body_pos.shape[1] < MIN_BODIES:
         return None
     columns = [*range(ROOT_QPOS), *(ROOT_QPOS + joint_names.index(name) for name in skeleton.joint_names)]
-    proof = prove_by_bodies(rows[:, columns], body_pos, False, skeleton)
-    if proof is not None and proof.joint_order == "isaac":
+    evidence = infer_from_bodies(rows[:, columns], body_pos, False, skeleton)
+    if evidence is not None and evidence.joint_order == "isaac":
         raise InputError(
             "its metadata lists the joints in MuJoCo's order, but the bodies of its clip show the angles to be in "
             "Isaac's; export it again, or pass the clip with --motions"
         )
-    return None if proof is None else proof.quat_order
+    return None if evidence is None else evidence.quat_order
 
 
 def _order_by_turning(rows: np.ndarray, ang_vel: np.ndarray) -> QuatOrder | None:
-    """The order under which the root turns as its stored world-frame angular velocity [frames, 3] says.
+    """Returns the order under which the root turns as its stored world-frame angular velocity [frames, 3] says.
 
-    This serves an export that has too few bodies, or whose robot's links differ from ours.
+    This is the fallback for an export that has too few bodies, or whose robot's links differ from ours.
     """
     between_frames = ang_vel[1:] + ang_vel[:-1]
     fitting: list[QuatOrder] = []
@@ -100,15 +100,15 @@ def _skeleton_with(joint_names: Sequence[str], options: ReadOptions) -> Skeleton
     return next((it for it in options.skeletons if set(it.joint_names) <= set(joint_names)), None)
 
 
-def _holosoma(tables: dict[str, np.ndarray], described: dict[str, str], options: ReadOptions) -> Recording:
+def _holosoma(tables: dict[str, np.ndarray], properties: dict[str, str], options: ReadOptions) -> Recording:
     """Reads holosoma's tables. They hold only the reference body's pose, so the root's is computed by kinematics."""
     try:
-        joint_names = stored_names({"names": json.loads(described["dof_names"])}, "names") or ()
+        joint_names = stored_names({"names": json.loads(properties["dof_names"])}, "names") or ()
     except (KeyError, ValueError, RecursionError):
         joint_names = ()
     if (skeleton := _skeleton_with(joint_names, options)) is None:
         raise InputError("its metadata does not name this robot's joints in dof_names; export it for this robot")
-    if (body := holosoma_body(described)) not in skeleton.link_names:
+    if (body := holosoma_body(properties)) not in skeleton.link_names:
         raise InputError(f"its clip follows the body {body}, which this robot lacks; export it for this robot")
     joint_pos = numbers(tables, "joint_pos", "frames", len(joint_names)).astype(np.float64)
     body_pos = numbers(tables, "ref_pos_xyz", len(joint_pos), 3)
@@ -125,10 +125,10 @@ def _holosoma(tables: dict[str, np.ndarray], described: dict[str, str], options:
     return Recording.from_qpos("ONNX", qpos, options.control_fps, joint_names, qvel=qvel)
 
 
-def holosoma_body(described: dict[str, str]) -> str:
-    """The body whose pose an export of holosoma embeds, and relative to which its policy observes the reference."""
+def holosoma_body(properties: dict[str, str]) -> str:
+    """Returns the body whose pose a holosoma export embeds, and in whose frame its policy observes the reference."""
     try:
-        command = json.loads(described.get("experiment_config", "{}")).get("command")
+        command = json.loads(properties.get("experiment_config", "{}")).get("command")
         if command is None:
             return HOLOSOMA_BODY
         return str(command["setup_terms"]["motion_command"]["params"]["motion_config"]["body_name_ref"][0])
@@ -137,7 +137,7 @@ def holosoma_body(described: dict[str, str]) -> str:
 
 
 def load_model(path: Path) -> onnx.ModelProto:
-    """The model with its external weights read in."""
+    """Loads the model with its external weights."""
     model = _load_graph(path)
     try:
         load_external_data_for_model(model, str(_weights_folder(model, path)))
@@ -149,7 +149,7 @@ def load_model(path: Path) -> onnx.ModelProto:
 
 
 def weight_files(path: Path) -> list[Path]:
-    """The files that hold a model's external weights."""
+    """Returns the files that hold a model's external weights."""
     model = _load_graph(path)
     folder = _weights_folder(model, path)
     return [folder / location for location in _weight_locations(model)]
@@ -171,13 +171,13 @@ def _weight_locations(model: onnx.ModelProto) -> list[Path]:
 
 
 def _weights_folder(model: onnx.ModelProto, path: Path) -> Path:
-    """For a link, its target's folder goes first: weights of the same name beside the link may be another model's."""
+    """Finds the external weights. A link's target is searched first: those beside the link may be another model's."""
     locations, folders = _weight_locations(model), [name.parent for name in reversed(link_chain(path.absolute()))]
     return next((folder for folder in folders if all((folder / it).exists() for it in locations)), folders[0])
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
-    """The entries whose keys are text. Protobuf gives bytes for a key or a value that is not UTF-8.
+    """Returns the metadata entries whose keys are text. Protobuf gives bytes for a key or a value that is not UTF-8.
 
     Such a value is kept, with U+FFFD for its bad bytes. A setting that is damaged is then refused by name, whereas
     one that is left out would silently take its default.
@@ -187,7 +187,7 @@ def metadata(model: onnx.ModelProto) -> dict[str, str]:
 
 
 def constants(model: onnx.ModelProto) -> dict[str, np.ndarray]:
-    """The stored tensors by name. Old opsets keep them in Constant nodes, new ones in initialisers."""
+    """Returns the stored tensors by name. Old opsets keep them in Constant nodes, new ones in initialisers."""
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
     try:
         for node in model.graph.node:

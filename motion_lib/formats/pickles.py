@@ -52,7 +52,7 @@ def load_pickle(path: Path) -> Any:
 
 
 def substitute(module: str, name: str) -> Callable[..., Any]:
-    """What a pickle gets when it asks for `module.name`. Nothing is imported."""
+    """Returns a safe substitute for the global `module.name` that a pickle asks for. Nothing is imported."""
     package = module.partition(".")[0]
     if (package, name) in _REBUILDERS:
         return _REBUILDERS[package, name]
@@ -69,7 +69,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class PickledDType:
-    """NumPy's own dtype trusts its pickled state, with which a file could pass bytes off as pointers."""
+    """Replaces NumPy's dtype, which trusts its pickled state and so would let a file declare bytes to be pointers."""
 
     def __init__(self, code: str, *flags: bool) -> None:
         self.dtype = np.dtype(code)
@@ -92,19 +92,19 @@ _REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy", "_frombuffer"): lambda data, it, shape, order: np.frombuffer(data, it.dtype).reshape(shape, order=order),
     ("numpy", "scalar"): lambda it, data: np.frombuffer(data, it.dtype)[0].item(),
     ("collections", "OrderedDict"): lambda *items: OrderedDict(*items),
-    # Protocol 2 spells bytes this way.
+    # Protocol 2 stores bytes as a call of this function.
     ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
 }
 
 
 def load_torch(path: Path, *, mapped: bool = False) -> Any:
-    """The file's content with its tensors on the CPU. No code runs: objects of other classes become `StandIn`s.
+    """Loads a torch file onto the CPU. No code runs: objects of unknown classes become `StandIn`s.
 
     Args:
         mapped: Whether to leave the tensors on disk until they are read, in which case they may have any size.
 
     Raises:
-        InputError: Without the path, like a clip reader.
+        InputError: If the file is too large or cannot be read as data. The message does not name the path.
     """
     import torch
 

@@ -1,4 +1,4 @@
-"""The pickled dicts of GMR, TWIST2 and MimicKit."""
+"""Reads the pickled dicts of GMR, TWIST2 and MimicKit."""
 
 from pathlib import Path
 from typing import Any

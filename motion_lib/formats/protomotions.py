@@ -1,4 +1,4 @@
-"""ProtoMotions' files: one clip in a `.motion`, or many, end to end, in a `.pt`. Quaternions are xyzw."""
+"""Reads ProtoMotions' files: one clip in a `.motion`, or many, end to end, in a `.pt`. Quaternions are xyzw."""
 
 import zipfile
 from contextlib import suppress
@@ -38,16 +38,12 @@ def _library(fields: dict[str, Any], stem: str) -> list[Recording]:
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise InputError("its motion_weights must be finite and not negative; pack it again")
     names = _names(stored_names(fields, "motion_files") or (), count, stem)
+    # The interval is float32, whose inverse for 30 fps is 29.999998.
+    rates = [float(f"{1 / float(interval):.6g}") for interval in intervals]
+    clips = ([array[int(start) : int(end)] for array in poses] for start, end in zip(starts, ends, strict=True))
     return [
-        _recording(
-            "ProtoMotions .pt",
-            *(array[int(start) : int(end)] for array in poses),
-            # The interval is float32, whose inverse for 30 fps is 29.999998.
-            fps=float(f"{1 / float(interval):.6g}"),
-            name=name,
-            weight=float(weight),
-        )
-        for start, end, interval, name, weight in zip(starts, ends, intervals, names, weights, strict=True)
+        _recording("ProtoMotions .pt", *clip, fps=fps, name=name, weight=float(weight))
+        for clip, fps, name, weight in zip(clips, rates, names, weights, strict=True)
     ]
 
 
@@ -65,10 +61,10 @@ def _poses(fields: dict[str, Any], pos_key: str, rot_key: str, joints_key: str) 
     return body_pos, numbers(fields, rot_key, frames, bodies, 4), numbers(fields, joints_key, frames, "joints")
 
 
-def _recording(layout: str, *poses: np.ndarray, **described: Any) -> Recording:
+def _recording(layout: str, *poses: np.ndarray, **fields: Any) -> Recording:
     body_pos, body_rot, joint_pos = poses
     root = body_pos[:, 0], body_rot[:, 0]
-    return Recording(layout, *root, joint_pos, quat_order="xyzw", joint_order="mujoco", body_pos=body_pos, **described)
+    return Recording(layout, *root, joint_pos, quat_order="xyzw", joint_order="mujoco", body_pos=body_pos, **fields)
 
 
 def _is_torchscript(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A clip as its file holds it."""
+"""The raw form of a clip that every reader returns, and helpers that read and check a file's fields."""
 
 import math
 import re
@@ -15,8 +15,8 @@ from motion_lib.options import QuatOrder
 from motion_lib.skeleton import ROOT_QPOS, JointOrder
 
 MAX_CLIP_BYTES = 512 * 2**20
-"""The most that one clip may hold, on disk or unpacked. An hour of the G1 at 120 fps is 150 MB as CSV."""
-_RATE_TOLERANCE = 0.01  # People call 29.85 fps 30.
+"""The largest size of one clip, on disk or unpacked. An hour of the G1 at 120 fps is 150 MB as CSV."""
+_RATE_TOLERANCE = 0.01  # A stated 30 fps agrees with a measured 29.85.
 
 
 class Clock(NamedTuple):
@@ -24,7 +24,7 @@ class Clock(NamedTuple):
 
     fps: float
     uncertainty: float
-    """In frames a second, from the rounding and the jitter of the times."""
+    """The error of `fps` that the rounding and jitter of the times allow, in frames a second."""
 
     def agrees_with(self, fps: float) -> bool:
         return abs(fps - self.fps) <= self.uncertainty + _RATE_TOLERANCE * fps
@@ -32,7 +32,7 @@ class Clock(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """Arrays are in metres and radians, z up, and may be views of a mapped file. None: the file does not say."""
+    """A clip as its file stores it, in metres and radians, z up. A field that the file does not store is None."""
 
     format: str
     root_pos: np.ndarray
@@ -46,12 +46,12 @@ class Recording:
     joint_order: JointOrder | None = None
     joint_names: tuple[str, ...] | None = None
     body_pos: np.ndarray | None = None
-    """[frames, bodies, 3], in any order. They are evidence of the conventions and are never played."""
+    """[frames, bodies, 3], in any order. They serve only to infer the conventions."""
     bodies_in_root_frame: bool = False
     qvel: np.ndarray | None = None
-    """[frames, 6 + joints], only where a policy was trained on these very velocities."""
+    """[frames, 6 + joints]. It is set only if a policy was trained on exactly these velocities."""
     is_quat_order_certain: bool = False
-    """True where the reader made the quaternions, or a program that knows no other order did."""
+    """True if the reader computed the quaternions, or if the file's writer supports only one order."""
     name: str | None = None
     """The clip's name within a library file."""
     weight: float = 1.0
@@ -78,11 +78,11 @@ def check_size(path: Path, limit: int = MAX_CLIP_BYTES) -> None:
 
 
 def numbers(fields: Mapping[str, Any], key: str, *shape: int | str) -> np.ndarray:
-    """A field as an array of `shape`, in which a word stands for any length. Tensors and arrays are not copied."""
+    """Returns a field as an array of `shape`, in which a string stands for any length. Arrays are not copied."""
     if key not in fields:
         raise InputError(f"it has no {key}; save it again with that field")
     value = fields[key]
-    # A few bytes of pickle can repeat one row without end.
+    # A small pickle can repeat one row by reference until the array would exhaust the memory.
     if _count(value) * np.float32().nbytes > MAX_CLIP_BYTES and isinstance(value, list | tuple):
         raise InputError(f"{key} unpacks to more than the limit of {MAX_CLIP_BYTES >> 20} MiB; split it")
     try:
@@ -114,18 +114,18 @@ def stored_names(fields: Mapping[str, Any], key: str) -> tuple[str, ...] | None:
 
 
 def quaternions(angles: np.ndarray, rotation: Callable[[np.ndarray], Rotation]) -> np.ndarray:
-    """xyzw quaternions from [frames, 3]. A frame that is not finite stays so, to be trimmed or reported by number."""
+    """Converts [frames, 3] to xyzw quaternions. A frame that is not finite becomes NaN, to be trimmed or reported."""
     is_finite = np.isfinite(angles).all(axis=1, keepdims=True)
     return np.where(is_finite, rotation(np.where(is_finite, angles, 0.0)).as_quat(), np.nan)
 
 
 def bare(name: str) -> str:
-    """A joint's or a column's name without its unit and the affixes in which tools differ."""
+    """Returns a joint's or a column's name without its unit and the affixes in which tools differ."""
     return re.sub(r"\(.*\)|\[\D*\]|joint|dof|[\W_]", "", name.lower())
 
 
 def _count(value: Any, depth: int = 3) -> float:
-    """The numbers in nested lists, judged by their first items."""
+    """Estimates how many numbers nested lists hold, from their first items."""
     if isinstance(value, list | tuple) and value:
         return len(value) * _count(value[0], depth - 1) if depth else math.inf
     return math.prod(getattr(value, "shape", ()))

@@ -1,4 +1,4 @@
-"""SONIC's reference folders: a CSV for each quantity, at 50 Hz, in Isaac's order, quaternions wxyz."""
+"""Reads SONIC's reference folders: a CSV for each quantity, at 50 Hz, in Isaac's joint order, quaternions wxyz."""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Tables of numbers in text files, and the joints that their column labels name."""
+"""Reads tables of numbers from text files, and matches their column labels to joints."""
 
 import re
 from collections import defaultdict
@@ -47,7 +47,7 @@ class JointColumns(NamedTuple):
     """Every column that names a joint, whatever quantity it holds."""
 
     def angles(self, rows: np.ndarray) -> np.ndarray:
-        """The joints' angles [frames, joints] in radians, from a table's rows."""
+        """Returns the joints' angles [frames, joints] in radians, from a table's rows."""
         return np.where(self.in_degrees, np.deg2rad(rows[:, self.columns]), rows[:, self.columns])
 
 
@@ -60,31 +60,31 @@ class _Candidate(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def words(label: str) -> tuple[str, ...]:
-    """The lower-case words and numbers of a label, whichever separators or capitals set them apart."""
+    """Returns the lower-case words and numbers of a label, whichever separators or capitals set them apart."""
     return tuple(_SHORT_SIDES.get(word, word) for word in map(str.lower, _WORD.findall(label.replace("°", " deg "))))
 
 
 def names_other_quantity(label_words: Sequence[str]) -> bool:
-    """Whether these words stand for a velocity, a torque or the like, and so for no position or angle."""
+    """Returns whether these words stand for a velocity, a torque or the like, and so for no position or angle."""
     return any(_OTHER_QUANTITY.fullmatch(word) for word in label_words)
 
 
 def mentions_joint(label: str, skeleton: Skeleton) -> bool:
-    """Whether the label has a side or a body part from the joints' names, such as `left` or `knee`."""
+    """Returns whether the label has a side or a body part from the joints' names, such as `left` or `knee`."""
     return _body_parts(skeleton.joint_names).search("_".join(words(label))) is not None
 
 
 def joint_columns(labels: Sequence[str], skeletons: Sequence[Skeleton]) -> JointColumns | None:
-    """The columns of the angles of the first robot whose joints are all named. None: no label mentions a joint.
+    """Finds the angle columns of the first robot whose joints are all named. Returns None if no label names a joint.
 
     Raises:
-        InputError: If the labels mention joints and do not tell one column for each.
+        InputError: If the labels mention joints but do not identify one column for each.
     """
     return _joint_columns(tuple(labels), tuple(skeletons))
 
 
 def in_numbered_order(labels: Sequence[str]) -> list[int]:
-    """The columns, with those whose labels differ only in a number put in its order, as q0, q1, q10, q2 need."""
+    """Returns a column order in which numbered labels, such as q0, q1, q10, q2, are sorted by their numbers."""
     order, series = list(range(len(labels))), defaultdict(list)
     for column, label in enumerate(labels):
         if numbered := re.fullmatch(r"(\D*)(\d{1,4})(\D*)", label):
@@ -117,7 +117,7 @@ def _joint_columns(labels: tuple[str, ...], skeletons: tuple[Skeleton, ...]) -> 
             f"of {missing[0]}; label each angle with its joint's name"
         )
     chosen = [_best(name, candidates[name], labels) for name in names]
-    # Words that are not understood are harmless only if every angle has them, as it has a robot's name.
+    # Unknown words are accepted only if every angle's label has them, as with a robot's name.
     unknown = [set(candidate.extra) - _ANGLE_WORDS for candidate in chosen]
     if odd := next((it for it, extra in zip(chosen, unknown, strict=True) if extra - min(unknown, key=len)), None):
         raise InputError(
@@ -128,7 +128,7 @@ def _joint_columns(labels: tuple[str, ...], skeletons: tuple[Skeleton, ...]) -> 
 
 
 def _best(joint: str, candidates: list[_Candidate], labels: Sequence[str]) -> _Candidate:
-    """The label that says least besides the joint's name: `q_knee` is chosen over `q_des_knee`."""
+    """Chooses the label with the fewest words besides the joint's name: `q_knee` over `q_des_knee`."""
     first, *others = sorted(candidates, key=lambda it: (it.rank, len(it.extra)))
     own = set(first.extra)
     if rivals := [it for it in others if it.rank == first.rank and not own < set(it.extra)]:
@@ -138,7 +138,7 @@ def _best(joint: str, candidates: list[_Candidate], labels: Sequence[str]) -> _C
 
 
 def _joint_in(label: str, joint_names: Sequence[str]) -> tuple[str, tuple[str, ...]] | None:
-    """The joint that a label names, the longest name first, and the label's other words apart from numbers."""
+    """Returns the joint with the longest name in the label, and the label's other words apart from numbers."""
     label_words = words(label)
     text = " ".join(label_words)
     for joint, joint_words, in_one_piece in _patterns(tuple(joint_names)):
@@ -154,7 +154,7 @@ def _joint_in(label: str, joint_names: Sequence[str]) -> tuple[str, tuple[str, .
 
 @lru_cache(maxsize=4)
 def _patterns(joint_names: tuple[str, ...]) -> list[tuple[str, list[str], re.Pattern[str]]]:
-    """Each joint with its name's words, and a pattern that finds them where a label runs them together."""
+    """Returns each joint with its name's words, and a pattern that finds them where a label runs them together."""
     split = {joint: [word for word in words(joint) if word not in _FILLERS] or [*words(joint)] for joint in joint_names}
     longest_first = sorted(split.items(), key=lambda item: -len("".join(item[1])))
     return [(joint, it, re.compile(" ?".join(it) + r"(?!\d)(joint)?(dof)?")) for joint, it in longest_first if it]
@@ -168,7 +168,7 @@ def _body_parts(joint_names: tuple[str, ...]) -> re.Pattern[str]:
 
 class Table(NamedTuple):
     labels: list[str]
-    """One for each column, or none."""
+    """A label for each column, or an empty list if there is no header."""
     rows: np.ndarray
     """[frames, columns], without the columns of frame numbers and times."""
     clock: Clock | None
@@ -179,7 +179,7 @@ def read_table(path: Path, skeleton: Skeleton, widths: Collection[int] = ()) -> 
 
     Args:
         skeleton: The robot whose joints a header may name.
-        widths: The numbers of columns that the caller expects, by which a counter without a label is known.
+        widths: The expected numbers of columns. One more column that rises evenly is taken for a frame counter.
     """
     check_size(path)
     text = path.read_text(encoding="utf-8-sig")
@@ -210,9 +210,9 @@ def read_table(path: Path, skeleton: Skeleton, widths: Collection[int] = ()) -> 
 
 
 def _header(above: list[list[str]], rows: np.ndarray, skeleton: Skeleton) -> list[str]:
-    """The labels among the lines above the rows, which may also be titles and units."""
+    """Chooses the line of labels among the lines above the rows, which may also hold titles and units."""
     width = rows.shape[1]
-    # A title may mention a joint or two. A line that mentions many says what the columns are, and must be used.
+    # A title may mention a joint or two, but a line that mentions half of them must be the header.
     mentions = [sum(mentions_joint(field, skeleton) for field in fields) for fields in above]
     if max(mentions, default=0) < len(skeleton.joint_names) / 2:
         return max((it for it in above if len(it) == width), key=lambda it: len(set(it)), default=[])
@@ -225,7 +225,7 @@ def _header(above: list[list[str]], rows: np.ndarray, skeleton: Skeleton) -> lis
 
 
 def _counters(header: list[str]) -> dict[int, str | None]:
-    """The columns that count frames or time, each with its unit: "frame", "" for a time without one, or None."""
+    """Maps each column of frame numbers or times to its unit: "frame", "" for a unitless time, None if unknown."""
     counters: dict[int, str | None] = {}
     for column, label in enumerate(header):
         text = bare(label)
@@ -239,7 +239,7 @@ def _counters(header: list[str]) -> dict[int, str | None]:
 
 
 def _clock(column: np.ndarray, unit: str | None) -> Clock | None:
-    """The rate of an evenly rising column, with its unit as `_counters` gives it. None: it counts frames."""
+    """Returns the rate of an evenly rising column, or None if it counts frames. `unit` is from `_counters`."""
     if len(column) < 2 or unit == "frame":
         return None
     span = float(column[-1] - column[0])
@@ -266,12 +266,12 @@ def _is_row(line: str) -> bool:
 
 
 def _is_comment(line: str) -> bool:
-    """A row that starts with a spreadsheet's #N/A is a broken frame, which must not vanish."""
+    """Tells comments from rows that start with a spreadsheet's #N/A, which must be reported as broken frames."""
     return line.startswith("#") and sum(map(_is_number, _fields(line))) < ROOT_QPOS
 
 
 def _is_even(column: np.ndarray) -> bool:
-    """Loosely, because clocks are rounded and jitter. A missing frame doubles a step."""
+    """Returns whether a column rises in steps within 50% of the median, which allows jitter but no missing frame."""
     if not np.isfinite(column).all():
         return False
     steps = np.diff(column)
@@ -283,7 +283,7 @@ def _separator(line: str) -> str | None:
 
 
 def _plain(line: str, separator: str | None) -> str:
-    """The line without quotes, a trailing separator or decimal commas."""
+    """Returns the line without quotes, a trailing separator or decimal commas."""
     line = line.replace('"', "").rstrip(_PADDING)
     return line if separator == "," else line.replace(",", ".")
 

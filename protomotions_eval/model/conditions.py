@@ -1,4 +1,4 @@
-"""What an episode meets besides its clip: start noise, pushes, sensor noise, other physics and late actions."""
+"""The conditions of an episode: start noise, pushes, sensor noise, changes to the physics and action delay."""
 
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -18,7 +18,7 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 def _range_of(number: Any) -> Any:
-    """The type of a range of such numbers, for which one number may stand."""
+    """Returns the pydantic type of a (low, high) range of `number`, for which a single value may stand."""
     widen = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
     return Annotated[tuple[number, number], widen, AfterValidator(_ordered)]
 
@@ -33,28 +33,28 @@ class Ranges(Config):
     """Each episode draws uniformly from each range. One number is a fixed value. The defaults vary nothing."""
 
     start_joint_pos: _Size = (0.0, 0.0)
-    """rad. Each joint starts off by up to this much."""
+    """The largest offset of each joint's starting angle, in rad."""
     start_velocity: _Size = (0.0, 0.0)
-    """m/s and rad/s. Each axis of the root's velocity starts off by up to this much."""
+    """The largest offset of each axis of the root's starting velocity, in m/s and rad/s."""
     push_velocity: _Size = (0.0, 0.0)
-    """m/s. A push changes the root's x and y velocity by up to this much."""
+    """The largest change that a push makes to the root's x and y velocity, in m/s."""
     push_interval: PositiveFloat = 3.0
-    """Mean seconds between pushes."""
+    """The mean time between pushes, in seconds."""
     sensor_noise: dict[str, NonNegativeFloat] = {}  # noqa: RUF012
-    """By observation term, in the term's unit. Each reading is off by up to this much, times `noise_scale`."""
+    """The largest noise on each named observation term, in the term's unit. It is multiplied by `noise_scale`."""
     noise_scale: _Size = (1.0, 1.0)
     friction: _Factor = (1.0, 1.0)
     """A factor on every surface's sliding friction."""
     mass: _Factor = (1.0, 1.0)
     """A factor on every link's mass and inertia."""
     payload: _Range = (0.0, 0.0)
-    """kg added to the anchor body."""
+    """The mass that is added to the anchor body, in kg."""
     com_shift: NonNegativeFloat = 0.0
-    """m. The anchor body's centre of mass moves by up to this much on each axis."""
+    """The largest shift of the anchor body's centre of mass on each axis, in m."""
     motor_strength: _Factor = (1.0, 1.0)
     """A factor on every servo's stiffness and damping."""
     action_delay: _Delay = (0.0, 0.0)
-    """Seconds by which the servos get their targets late, rounded to physics steps."""
+    """The delay of the servos' targets in seconds, which is rounded to physics steps."""
 
     @property
     def varies(self) -> bool:
@@ -69,10 +69,10 @@ class Ranges(Config):
 
 
 class Variations(Ranges):
-    """The ranges of training episodes."""
+    """The ranges from which training episodes draw their conditions, and the episodes' length."""
 
     episode_seconds: PositiveFloat | None = None
-    """An episode ends after this long. None: only with its clip or a fall."""
+    """The longest episode, in seconds. None: an episode ends only with its clip or a fall."""
 
 
 TRAINING_RANGES: dict[str, Any] = {
@@ -88,7 +88,7 @@ TRAINING_RANGES: dict[str, Any] = {
 
 
 def _drawn_sizes(widening: float) -> dict[str, tuple[float, float]]:
-    """Sizes that differ from one episode to the next, so that success can be set against each."""
+    """Returns ranges from zero to `widening` times the training bounds, so that success can be plotted against each."""
     bounds = {name: TRAINING_RANGES[name] for name in ("start_joint_pos", "start_velocity", "push_velocity")}
     return {name: (0.0, widening * bound) for name, bound in (bounds | {"noise_scale": 1.0}).items()}
 
@@ -110,7 +110,7 @@ MODES: dict[str, dict[str, Any]] = {
 
 
 class Mode(Ranges):
-    """The ranges of scored episodes. A string stands for a built-in mode, or for a YAML file of these keys."""
+    """Named conditions for scored episodes. A string stands for a built-in mode, or for a YAML file of these keys."""
 
     built_in: ClassVar[dict[str, dict[str, Any]]] = MODES
 
@@ -129,7 +129,7 @@ class Mode(Ranges):
         return cls.load(file, {"name": read_yaml(file, typed=False).get("name", file.stem)})
 
     @model_validator(mode="after")
-    def _keep_known_names_honest(self) -> Self:
+    def _check_built_in_name(self) -> Self:
         known = self.built_in.get(self.name)
         if known is not None and dict(self) | {"name": "_"} != dict(type(self)(name="_", **known)):
             raise ValueError(f"the built-in mode {self.name!r} has other ranges; give yours a name of its own")

@@ -1,4 +1,4 @@
-"""What a policy expects of the env. The env is built from it, so a foreign checkpoint needs data, not code."""
+"""The contract: what a policy expects of the env. The env is built from it, so other checkpoints need no new code."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -34,11 +34,11 @@ class Term(Config):
     history_order: Literal["oldest_first", "current_first"] = "oldest_first"
     """`current_first`: the current value, then the earlier ones from the oldest on."""
     history_start: Literal["copies", "zeros"] = "copies"
-    """What stands for the values before an episode's first: copies of it, or zeros."""
+    """The values that fill the history when an episode starts: copies of the first value, or zeros."""
     lookahead: int = Field(0, ge=0, le=1000)
     """The reference is read this many frames ahead. Past its end a clip holds its last frame."""
     function: StateFunction | None = None
-    """Computes a term of your own: [envs, width]."""
+    """A function that computes a custom term [envs, width] from a `TrackingState`."""
     terms: tuple["Term", ...] = ()
     """Makes this a group: these terms, side by side, share one history that is laid out step by step."""
 
@@ -63,7 +63,11 @@ class Term(Config):
 
 
 class Contract(Config):
-    """Per-joint values are in the order of `joint_names`. See `PerJoint` for their forms."""
+    """A policy's observations, joint order, action mapping, servo gains and control rate.
+
+    A per-joint value is one number, a list in the order of `joint_names`, or a mapping from regular expressions on
+    joint names to numbers, in which the first match counts.
+    """
 
     observations: tuple[Term, ...] = Field(min_length=1)
     joint_names: tuple[str, ...] | JointOrder | None = None
@@ -75,18 +79,18 @@ class Contract(Config):
     action_clip: PositiveFloat | None = None
     """A bound on the action's size, before scaling."""
     stiffness: NonNegativePerJoint | None = None
-    """N m / rad. None: the robot's."""
+    """The servos' stiffness in N m / rad. None: the robot's."""
     damping: NonNegativePerJoint | None = None
-    """N m s / rad. None: the robot's."""
+    """The servos' damping in N m s / rad. None: the robot's."""
     anchor: str | None = None
     """The body that the anchor and `ref_base` terms describe. None: the robot's anchor."""
     control_fps: float = Field(50.0, ge=10, le=1000)
     activation: str | None = None
-    """Between the layers of an rsl_rl checkpoint, which does not store it."""
+    """The activation function between the layers of an rsl_rl checkpoint, which does not store it."""
 
     @property
     def terms(self) -> list[Term]:
-        """The observation's terms, with each group's in its place."""
+        """The observation's terms in order, with each group replaced by its members."""
         return [term for block in self.observations for term in block.members]
 
     def with_changes(self, **changes: Any) -> Self:
@@ -94,7 +98,7 @@ class Contract(Config):
 
 
 class JointMap:
-    """A contract fitted to a robot. Arrays are [joints], in the policy's order unless named otherwise."""
+    """A contract's per-joint values for a robot. Arrays are in the policy's joint order, but gains in the robot's."""
 
     def __init__(self, contract: Contract, robot: Robot) -> None:
         order = contract.joint_names or "mujoco"

@@ -25,7 +25,7 @@ _ROUND = (mujoco.mjtGeom.mjGEOM_SPHERE, mujoco.mjtGeom.mjGEOM_CAPSULE)
 
 
 def per_joint(setting: str, value: PerJoint | None, joint_names: Sequence[str], default: ArrayLike) -> np.ndarray:
-    """The values [joints]. A joint that gets none keeps `default`."""
+    """Expands a `PerJoint` setting to an array [joints]. A joint that gets no value keeps `default`."""
     joints = len(joint_names)
     if isinstance(value, tuple) and len(value) != joints:
         raise InputError(f"{setting} has {len(value)} entries; give one for each of {joints} joints")
@@ -47,7 +47,7 @@ class RobotDescription(Config):
     model: Path | None = None
     """The MJCF, relative to the description. None: the `.xml` file of the description's name."""
     anchor: str
-    """The body whose height and tilt say whether the robot has fallen."""
+    """The body whose height and tilt decide whether the robot has fallen."""
     imu_site: str | None = None
     """The site on the root at which `base_lin_vel` is measured. None: the root's origin."""
     tracked_bodies: _Bodies = Field(min_length=1)
@@ -56,13 +56,13 @@ class RobotDescription(Config):
     extra_bodies: _Bodies = ()
     """Sites that ProtoMotions' metrics count as bodies."""
     stiffness: NonNegativePerJoint | None = None
-    """N m / rad. None: that of the model's position servos."""
+    """The servos' stiffness in N m / rad. None: that of the model's position servos."""
     damping: NonNegativePerJoint | None = None
-    """N m s / rad. None: that of the model's position servos."""
+    """The servos' damping in N m s / rad. None: that of the model's position servos."""
     effort_limit: NonNegativePerJoint | None = None
-    """N m. None: the model's."""
+    """The servos' torque limit in N m. None: the model's."""
     timestep: PositiveFloat | None = None
-    """Of the physics, in seconds. None: the model's."""
+    """The physics timestep in seconds. None: the model's."""
 
 
 def build_spec(file: Path, description: RobotDescription) -> mujoco.MjSpec:
@@ -117,7 +117,7 @@ def _replace_actuators(spec: mujoco.MjSpec, model: mujoco.MjModel, description: 
 
 
 def _drive(model: mujoco.MjModel, joint: int) -> tuple[float, float, float]:
-    """The stiffness, damping and torque limit that the model gives a joint. NaN where it gives none."""
+    """Returns the stiffness, damping and torque limit that the model gives a joint, each NaN if it gives none."""
     stiffness = damping = np.nan
     limits = [model.jnt_actfrcrange[joint, 1]] if model.jnt_actfrclimited[joint] else []
     on_joint = (model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT) & (model.actuator_trnid[:, 0] == joint)
@@ -140,13 +140,13 @@ def colliding_geoms(model: mujoco.MjModel) -> np.ndarray:
 
 
 def sole_spheres(model: mujoco.MjModel, feet: Sequence[str]) -> np.ndarray:
-    """[feet, spheres, 4]: centre in the foot's frame, and radius. A foot with fewer spheres repeats some."""
+    """Returns [feet, spheres, 4]: centre in the foot's frame, and radius. A foot with fewer spheres repeats some."""
     soles = [_spheres(model, foot) for foot in feet]
     return np.stack([np.resize(sole, (max(map(len, soles)), 4)) for sole in soles])
 
 
 def _spheres(model: mujoco.MjModel, foot: str) -> list[list[float]]:
-    """The two ends of each capsule, and the corners of the box around any other shape."""
+    """Returns a sphere for each end of a capsule, and for each corner of the bounding box of any other shape."""
     spheres = []
     for geom in np.flatnonzero(colliding_geoms(model) & (model.geom_bodyid == model.body(foot).id)):
         if mujoco.mjtGeom(model.geom_type[geom]) in _ROUND:

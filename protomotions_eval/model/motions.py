@@ -12,7 +12,7 @@ from motion_lib import packed
 from motion_lib.clip import Clip, check_fps
 from motion_lib.errors import InputError, printable
 from motion_lib.library import MotionLib
-from motion_lib.options import QuatOrder, ReadOptions, Selection, Stated
+from motion_lib.options import QuatOrder, ReadOptions, ReadSettings, Selection
 from motion_lib.options import split as split_by_content
 from motion_lib.paths import user_path
 from motion_lib.reading import Findings, load_library, read_sources
@@ -35,9 +35,9 @@ class MotionsConfig(Config):
     fps: PositiveFloat | None = None
     """The frame rate of files that store neither a rate nor times. It is never guessed."""
     quat_order: QuatOrder | None = None
-    """The quaternion order of files that leave it open. None: proved from each file's motion, or asked for."""
+    """The quaternion order of files that do not state it. None: it is inferred from the motion, or else an error."""
     joint_order: JointOrder | None = None
-    """The joint order of files that leave it open. None: MuJoCo's, unless the joints' limits speak against it."""
+    """The joint order of files that do not state it. None: MuJoCo's, unless the joint limits contradict it."""
     trim_start: NonNegativeInt | None = None
     """Frames to drop from the start of each clip, at its file's rate. None: those of a glitch, if it has one."""
     trim_end: NonNegativeInt = 0
@@ -51,17 +51,17 @@ class MotionsConfig(Config):
     """Whether to go on without the files that cannot be used. They are listed either way."""
 
     def clip_settings(self) -> dict[str, Any]:
-        """The keywords for `load_motions`."""
+        """Returns the keywords for `load_motions`."""
         return {key: getattr(self, key) for key in MotionsConfig.model_fields if key != "motions"}
 
 
 def load_motions(
     motions: Paths, *, control_fps: float = 50.0, robot: Robot | None = None, **settings: Any
 ) -> MotionLib:
-    """The distinct clips in files, folders, globs and lists, at the control rate.
+    """Loads the distinct clips in files, folders, globs and lists, resampled to `control_fps`.
 
     Args:
-        robot: None: the G1. One that has only some of the G1's joints also takes the G1's clips.
+        robot: The clips' robot. None: the G1. One that has only some of the G1's joints also takes the G1's clips.
         settings: `MotionsConfig` keys, such as `fps` and `quat_order`.
 
     Raises:
@@ -73,7 +73,7 @@ def load_motions(
 def inspect_motions(
     motions: Paths, *, control_fps: float = 50.0, robot: Robot | None = None, **settings: Any
 ) -> Findings:
-    """The clips that `load_motions` would read and the files that it would refuse, without refusing them."""
+    """Reads clips as `load_motions` does, but returns the errors of bad files and does not raise them."""
     _, options, defaults = _prepare(control_fps, robot, settings)
     return read_sources(*find_sources(motions, defaults), options)
 
@@ -130,7 +130,7 @@ def as_library(in_memory: Any, control_fps: float, robot: Robot | None = None) -
 def _load(
     motions: Paths, control_fps: float, robot: Robot | None, settings: dict[str, Any], outputs: Iterable[Path] = ()
 ) -> MotionLib:
-    """`outputs` are the packs that will be written, which are checked before any clip is read."""
+    """Loads a library. `outputs` are the packs that will be written, which are checked before any clip is read."""
     config, options, defaults = _prepare(control_fps, robot, settings)
     sources, problems = find_sources(motions, defaults)
     for output in outputs:
@@ -147,9 +147,9 @@ def _load(
 
 def _prepare(
     control_fps: float, robot: Robot | None, settings: dict[str, Any]
-) -> tuple[MotionsConfig, ReadOptions, Stated]:
+) -> tuple[MotionsConfig, ReadOptions, ReadSettings]:
     check_fps(control_fps)
     config = MotionsConfig.load(overrides=settings)
     selection = Selection(*(None if names is None else names_from(names) for names in (config.only, config.exclude)))
-    defaults = Stated(**config.model_dump(include=set(Stated.model_fields)))
+    defaults = ReadSettings(**config.model_dump(include=set(ReadSettings.model_fields)))
     return config, ReadOptions(robot or g1(), control_fps, g1(), selection), defaults

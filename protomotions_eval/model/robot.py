@@ -16,7 +16,7 @@ from motion_lib.paths import user_path
 from motion_lib.skeleton import Skeleton
 from protomotions_eval.model.mjcf import RobotDescription, build_spec, sole_spheres
 
-_DECISIVE_FIELDS = (
+_PHYSICS_FIELDS = (
     *("body_parentid", "body_pos", "body_quat", "body_ipos", "body_mass", "body_inertia"),
     *("jnt_axis", "jnt_range", "jnt_stiffness", "dof_armature", "dof_damping", "dof_frictionloss"),
     *("geom_type", "geom_size", "geom_pos", "geom_quat", "geom_friction", "geom_condim", "geom_contype"),
@@ -31,12 +31,12 @@ _DECISIVE_FIELDS = (
 
 
 class Robot(Skeleton):
-    """Opens a description, or an MJCF that has a description of the same name beside it.
+    """A robot, loaded from its YAML description or from an MJCF that has a description of the same name beside it.
 
     Attributes:
         body_names: The links, in the model's order, followed by the description's extra bodies.
-        imu_offset: [3], in the root's frame.
-        soles: See `sole_spheres`.
+        imu_offset: The IMU's position [3] in the root's frame.
+        soles: [feet, spheres, 4], the centre in the foot's frame and the radius of spheres that outline each sole.
     """
 
     def __init__(self, description_file: str | Path) -> None:
@@ -61,19 +61,19 @@ class Robot(Skeleton):
         self.imu_offset = np.zeros(3) if described.imu_site is None else self.model.site(described.imu_site).pos
 
     def spec(self) -> mujoco.MjSpec:
-        """A new spec that compiles to `model`, floor included, for a scene to be added to. See also `dressed`."""
+        """Returns a new spec that compiles to `model`, floor included, to which a scene can be added."""
         return build_spec(self.model_file, self.description)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """The description, and the SHA-256 of the model's figures, in whichever files they were written."""
-        figures = (np.array(field, np.float32).round(6) + 0 for field in attrgetter(*_DECISIVE_FIELDS)(self.model))
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in figures)).hexdigest()
+        """The description, and the SHA-256 of the compiled model's physical parameters."""
+        arrays = (np.array(field, np.float32).round(6) + 0 for field in attrgetter(*_PHYSICS_FIELDS)(self.model))
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
         return self.description.model_dump(mode="json") | {"model_sha256": digest}
 
     @property
     def portable_identity(self) -> dict[str, Any]:
-        """For a run that resumes: the model's file may have moved since."""
+        """`identity` without the model's path, which may have changed by the time that a run resumes."""
         return self.identity | {"model": None}
 
     def body_index(self, name: str) -> int:
@@ -85,7 +85,7 @@ class Robot(Skeleton):
         return [self.body_index(name) for name in names]
 
     def body_positions(self, qpos: np.ndarray) -> np.ndarray:
-        """[frames, bodies, 3] in the world, for poses [frames, 7 + joints]."""
+        """Returns the bodies' world positions [frames, bodies, 3] for poses [frames, 7 + joints]."""
         data, positions = mujoco.MjData(self.model), []
         sites = [self.model.site(name).id for name in self.description.extra_bodies]
         for pose in qpos:
@@ -95,7 +95,7 @@ class Robot(Skeleton):
         return np.array(positions)
 
     def with_gains(self, stiffness: np.ndarray | None, damping: np.ndarray | None) -> mujoco.MjModel:
-        """A copy of the model with these servo gains, in the robot's joint order. None keeps the model's."""
+        """Returns a copy of the model with these servo gains, in the robot's joint order. None keeps the model's."""
         model = copy.copy(self.model)
         if stiffness is not None:
             model.actuator_gainprm[:, 0] = stiffness
@@ -118,5 +118,5 @@ class Robot(Skeleton):
 
 @cache
 def g1() -> Robot:
-    """The 29-dof Unitree G1 that ships in the package."""
+    """Returns the 29-dof Unitree G1 that ships in the package."""
     return Robot(Path(__file__).with_name("g1.yaml"))

@@ -1,1 +1,1 @@
-"""Pictures of robots: camera images for policies, and videos for people."""
+"""Renders robots: camera images for policies, and videos for people."""

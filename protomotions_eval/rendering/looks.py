@@ -1,4 +1,4 @@
-"""What a robot looks like. The spec that is drawn is apart from the model that is simulated."""
+"""Adds visual geoms to a robot. The spec that is drawn is separate from the model that is simulated."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -14,19 +14,19 @@ from protomotions_eval.model.robot import Robot, g1
 from protomotions_eval.utils.config import read_yaml
 
 SHOWN, HIDDEN = 2, 3
-"""Geom groups. MuJoCo's renderers draw groups 0 to 2."""
+"""The geom groups of visible and hidden geoms. MuJoCo's renderers draw groups 0 to 2."""
 
 _Shape = dict[str, Any]
 
 
 def dressed(robot: Robot, meshes: Path | None = None) -> mujoco.MjSpec:
-    """`robot.spec()` with the robot's looks. Bodies, joints and the floor are the same, and so is `qpos`.
+    """Returns `robot.spec()` with visual geoms. The bodies, joints, floor and `qpos` layout are unchanged.
 
-    A robot whose MJCF has geoms that are only for show keeps its own looks. One that has the G1's links gets the G1's.
-    Any other is drawn as the shapes with which it collides.
+    A robot whose MJCF has visual-only geoms keeps them. One with the G1's links gets the G1's built-in shapes.
+    Any other robot is drawn as its collision shapes.
 
     Args:
-        meshes: A folder of Unitree's STL files for the G1's links, to be drawn in place of all that.
+        meshes: A folder of Unitree's STL files for the G1's links, which are drawn in place of any other shapes.
     """
     spec, is_g1 = robot.spec(), robot.link_names == g1().link_names
     if meshes is not None and not is_g1:
@@ -64,7 +64,7 @@ def _add_g1_visuals(spec: mujoco.MjSpec, robot: Robot, meshes: Path | None) -> N
                 "size": [*shape.get("size", ()), 0, 0, 0][:3],
                 "material": f"looks/{shape['material']}",
             }
-            # This grey is MuJoCo's sign that the material gives the colour, whatever the file's defaults say.
+            # With this default grey, MuJoCo takes the colour from the material, whatever the MJCF's defaults say.
             spec.body(link).add_geom(
                 **shape | own, rgba=[0.5, 0.5, 0.5, 1], group=SHOWN, contype=0, conaffinity=0, mass=0
             )

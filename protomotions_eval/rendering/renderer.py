@@ -1,4 +1,4 @@
-"""MuJoCo Warp's batch ray caster, from poses to pixels. It needs no display, and runs on a GPU or a CPU."""
+"""Renders poses with MuJoCo Warp's batch ray caster, which needs no display and runs on a GPU or a CPU."""
 
 import copy
 from collections.abc import Sequence
@@ -20,10 +20,10 @@ class Renderer:
     Args:
         camera: The name of one of the model's cameras.
         size: Height and width, in pixels.
-        device: From `open_device`.
+        device: A device that `open_device` returned.
         varied: The model's fields that get a row per world, such as `light_dir`, `geom_rgba` or `cam_pos`.
-        background: Where a ray meets nothing.
-        options: For `mujoco_warp.create_render_context`, such as `enabled_geom_groups`.
+        background: The RGB colour, from 0 to 1, of rays that hit nothing.
+        options: Keywords for `mujoco_warp.create_render_context`, such as `enabled_geom_groups`.
 
     Attributes:
         fields: Each of `varied` as a tensor [worlds, ...], to be edited in place. Row i applies to pose i.
@@ -63,7 +63,7 @@ class Renderer:
     def render(
         self, qpos: torch.Tensor, prop_pos: torch.Tensor | None = None, prop_quat: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """A new uint8 RGB tensor [poses, height, width, 3] on the device. Fewer poses than worlds take less time.
+        """Returns a new uint8 RGB tensor [poses, height, width, 3] on the device. Fewer poses take less time.
 
         Args:
             qpos: [poses, nq].

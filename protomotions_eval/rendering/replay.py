@@ -1,4 +1,4 @@
-"""Films a robot beside a translucent ghost of its reference, with a camera that follows."""
+"""Renders a robot beside a translucent ghost of its reference, with a camera that follows both."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -21,7 +21,7 @@ GHOST_RGB = (0, 150, 255)
 _GHOST_OPACITY = 0.65
 _CAMERA = "replay"
 _FOVY, _PITCH = np.radians(30), np.radians(16)  # The horizon stays just above the picture.
-_CAMERA_AXES = Rotation.from_euler("x", np.pi / 2 - _PITCH)  # It looks along +y, and +x is to its right.
+_CAMERA_AXES = Rotation.from_euler("x", np.pi / 2 - _PITCH)  # The camera faces +y, with +x to its right.
 _FACING = np.radians(-65)  # A three-quarter view, turned towards the ghost.
 _SMOOTHING = 0.35  # s
 
@@ -29,10 +29,10 @@ _AMBIENT, _HEADLIGHT, _SUN = 0.38, 0.3, 0.6
 _SUN_DIRECTION = (0.38, 0.42, -0.824)
 _TILES = np.array([[0.56, 0.585, 0.635], [0.505, 0.53, 0.58]])
 _LIT_TILES = 255 * _TILES * (_AMBIENT + _HEADLIGHT * np.sin(_PITCH) - _SUN * _SUN_DIRECTION[2])
-_HAZE = 0.12, 0.5  # The floor is plain down to the first share of the picture's height, and clear from the second.
-# In lengths of the robot's reach, so that a robot of any size fills the picture alike.
+_HAZE = 0.12, 0.5  # Tiles fade in between these two shares of the image's height, from the top.
+# These distances are multiples of the robot's reach, so that robots of any size fill the image alike.
 _DISTANCE, _GAP, _AIM_HEIGHT = 5.0, 1.55, 0.92
-_JUMP = 0.25  # The camera rises with roots that are more than this above its aim.
+_JUMP = 0.25  # The camera rises when the roots are more than this far above its aim point.
 
 RGB = tuple[int, int, int]
 INK, RED, GREEN = (28, 34, 44), (205, 40, 40), (20, 128, 72)
@@ -43,7 +43,7 @@ _font = cache(ImageFont.load_default)
 class _Quality(NamedTuple):
     size: tuple[int, int]
     oversampling: int
-    """Rays along each side of a pixel."""
+    """The number of rays along each side of a pixel."""
     frames_at_once: int
 
 
@@ -58,7 +58,7 @@ class Frame(NamedTuple):
 
 
 class ReplayRenderer:
-    """The ray caster has no translucency, so the robot and the ghost are drawn apart and then blended."""
+    """Draws the robot and the ghost separately and blends them, because the ray caster has no translucency."""
 
     def __init__(self, robot: Robot, device: torch.device, meshes: Path | None = None) -> None:
         from protomotions_eval.rendering.renderer import Renderer  # MuJoCo Warp takes seconds, and few sweeps film.
@@ -72,7 +72,7 @@ class ReplayRenderer:
         self._ghost = Renderer(_ghost(dressed(robot, meshes)), *view, use_shadows=False)
 
     def film(self, qpos: np.ndarray, ref_qpos: np.ndarray, fps: float) -> Iterator[Frame]:
-        """Poses are [frames, 7 + joints]. The ghost keeps its place at the robot's side, however far that drifts."""
+        """Yields a frame for each pose [frames, 7 + joints]. The ghost stays beside the robot even if that drifts."""
         robot, ghost = _turned_to_camera(qpos, ref_qpos)
         path, ref_path = (
             gaussian_filter1d(poses[:, :3], _SMOOTHING * fps, axis=0, mode="nearest") for poses in (robot, ghost)
@@ -109,7 +109,7 @@ class ReplayRenderer:
 
 
 def _add_haze(images: torch.Tensor) -> None:
-    """Fades the far tiles, which would flicker. No pixel moves by more than their contrast, so the robot is spared."""
+    """Fades the far tiles, which would flicker. The change is limited to their contrast, to keep the robot clear."""
     plain, clear = (round(share * images.shape[1]) for share in _HAZE)
     far = images[:, :clear].float()
     weight = far.new_tensor(np.interp(np.arange(clear), [plain, clear], [1, 0]))[:, None, None]
@@ -118,13 +118,13 @@ def _add_haze(images: torch.Tensor) -> None:
 
 
 def _reach(robot: Robot) -> float:
-    """From the root to the farthest link, with every joint at zero. For a humanoid, about the length of a leg."""
+    """Returns the distance from the root to the farthest link with every joint at zero, about the length of a leg."""
     offsets = robot.link_offsets(np.zeros((1, len(robot.joint_names))))[0]
     return float(np.linalg.norm(offsets, axis=1).max())
 
 
 def _turned_to_camera(qpos: np.ndarray, ref_qpos: np.ndarray) -> list[np.ndarray]:
-    """Both motions, turned alike about the vertical, so that the reference mostly shows its front."""
+    """Rotates both motions alike about the vertical, so that the reference mostly faces the camera."""
     # The heading comes from the left axis, which stays level in a bow or a crawl, as the forward axis does not.
     left = root_rotation(ref_qpos).apply([0, 1, 0]).mean(axis=0)
     turn = Rotation.from_euler("z", _FACING - np.arctan2(-left[0], left[1]))
@@ -161,7 +161,7 @@ def _scene(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 
 def _ghost(spec: mujoco.MjSpec) -> mujoco.MjModel:
-    """The robot alone on black. In its images, blue says where it is and red how bright it is."""
+    """Compiles the robot alone on black. In its images, the blue channel is its mask and the red its brightness."""
     _add_camera(spec, ambient=[0, 0, 1], diffuse=[1, 0, 0])
     model = spec.compile()
     colours = model.geom_rgba
@@ -175,7 +175,7 @@ def _ghost(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 
 def _add_camera(spec: mujoco.MjSpec, ambient: list[float], diffuse: list[float]) -> None:
-    """Adds the camera, on a prop. Its headlight takes the place of the MJCF's own lights."""
+    """Adds the camera on a mocap body. Its headlight replaces the MJCF's own lights."""
     for light in list(spec.lights):
         spec.delete(light)
     for geom in spec.geoms:  # Nothing collides here, and MuJoCo Warp refuses some shapes and margins that do.
@@ -200,7 +200,7 @@ class Overlay:
         return np.asarray(self._image)
 
     def label(self, text: str, colour: RGB, *, right: bool = False, bottom: bool = False, room: float = 1.0) -> None:
-        """A line in a corner, shortened to `room` of the frame's width."""
+        """Draws a line of text in a corner, shortened to at most the given share of the frame's width."""
         unit, (width, height) = self._unit, self._image.size
         margin, padding, tall = _MARGIN * unit, 7 * unit, 22 * unit
         text = _shortened(text, self._font, room * width - 2 * (margin + padding))
@@ -221,7 +221,7 @@ class Overlay:
 
 
 def _shortened(text: str, font: Any, width: float) -> str:
-    """On one line. The middle gives way, because names often differ only at their ends."""
+    """Fits text to one line of `width` pixels by cutting its middle, because names often differ only at their ends."""
     whole = "".join(letter if letter.isprintable() else "?" for letter in text)
     text, kept = whole, min(len(whole) // 2, 100)
     while kept > 1 and (len(text) > 2 * 100 or font.getlength(text) > width):

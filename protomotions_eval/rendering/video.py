@@ -1,4 +1,4 @@
-"""Frames to files that browsers show. An image is uint8 [height, width, 3], RGB, with row 0 at the top."""
+"""Writes videos and images that browsers show. An image is uint8 RGB [height, width, 3], with row 0 at the top."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,7 +19,7 @@ _UNMARKED_SIZES, _UNMARKED_OPTIONS = ((640, 360), (1280, 720)), (b" subme=2 ", b
 
 
 def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> None:
-    """An H.264 MP4. Each frame is encoded as it comes, and the file appears only when it is whole."""
+    """Writes an H.264 MP4. Each frame is encoded as it comes, and the file appears only when it is complete."""
     import av
 
     path, images = Path(path), map(_with_even_sides, frames)
@@ -40,12 +40,12 @@ def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> N
 
 
 def check_video_replaceable(path: Path) -> None:
-    """Refuses a file that `write_video` did not write. Call it first wherever the user chooses the name."""
+    """Raises `InputError` for a file that `write_video` did not write. Call it first on a user's path."""
     refuse_foreign(path, _is_our_video)
 
 
 def write_image(path: str | Path, image: np.ndarray) -> None:
-    """A PNG."""
+    """Writes a PNG."""
     path = Path(path)
     with staged(path.parent, [path.name]) as staging:
         Image.fromarray(image).save(staging / path.name, format="png")
@@ -65,6 +65,6 @@ def _is_our_video(path: Path) -> bool:
 
 
 def _with_even_sides(image: np.ndarray) -> np.ndarray:
-    """Browsers play only 4:2:0, which stores one colour for each 2 x 2 pixels."""
+    """Pads an image to even sides. Browsers play only 4:2:0 video, which stores one colour for each 2 x 2 pixels."""
     height, width, _ = image.shape
     return np.pad(image, [(0, height % 2), (0, width % 2), (0, 0)], mode="edge")

@@ -15,7 +15,7 @@ from protomotions_eval.utils.config import Config
 
 MAX_ENVS = 262_144
 
-# Imported on use: MuJoCo Warp alone takes seconds.
+# Engines are imported on use, because importing MuJoCo Warp alone takes seconds.
 _ENGINES = {
     "mujoco": "protomotions_eval.sim.mujoco:MujocoSimulator",
     "warp": "protomotions_eval.sim.warp:WarpSimulator",
@@ -24,20 +24,22 @@ _ENGINES = {
 
 
 class SimConfig(Config):
+    """The choice of physics engine, device and batch size."""
+
     sim: Literal["mujoco", "warp", "isaaclab"] | None = None
-    """None: `warp` on a GPU, `mujoco` on a CPU, `isaaclab` if there is an `isaac_scene`."""
+    """The engine. None: `warp` on a GPU, `mujoco` on a CPU, `isaaclab` if there is an `isaac_scene`."""
     device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
-    """None: the GPU, if there is one and the simulator can use it."""
+    """The torch device. None: the GPU, if there is one and the simulator can use it."""
     num_envs: int | None = Field(None, gt=0, le=MAX_ENVS)
-    """None: 8,192 on a GPU, 256 a thread on a CPU."""
+    """The number of parallel envs. None: 8,192 on a GPU, 256 a thread on a CPU."""
     threads: PositiveInt | None = None
     """CPU threads for MuJoCo and the policy. None: as many as torch uses."""
     room: Room = Room()
-    """Where MuJoCo Warp's buffers start. An episode that overflows them is redone in larger ones."""
+    """The initial sizes of MuJoCo Warp's buffers. An episode that overflows them is redone with larger ones."""
     isaac_physics: Literal["newton", "physx"] = "newton"
     """The back end of the scene that `isaaclab` builds. PhysX needs Isaac Sim."""
     isaac_scene: Any = Field(None, exclude=True)
-    """A running `InteractiveScene` to borrow, with its device and its envs. None: `isaaclab` builds its own."""
+    """A running `InteractiveScene` to evaluate in, with its device and its envs. None: `isaaclab` builds its own."""
     isaac_robot: str = "robot"
     """The robot's key in `isaac_scene`."""
 

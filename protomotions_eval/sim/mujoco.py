@@ -14,13 +14,13 @@ _CONTROLS = int(mujoco.mjtState.mjSTATE_CTRL | mujoco.mjtState.mjSTATE_MOCAP_POS
 
 
 class MujocoSimulator(Simulator):
-    """Steps in float64 and keeps float32 between control steps. Its arena always has room, so `room` is unused."""
+    """Steps in float64 and keeps float32 between control steps. MuJoCo sizes its own buffers, so `room` is unused."""
 
     name = "mujoco"
 
     def load_model(self) -> None:
         self.model = copy.copy(self.model)
-        # MuJoCo would quietly put a world that blew up back on its feet.
+        # MuJoCo would otherwise silently reset a world that blew up.
         self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET
         self._pool = rollout.Rollout(nthread=self.threads)
         self._scratch = [mujoco.MjData(self.model) for _ in range(self.threads)]

@@ -1,4 +1,4 @@
-"""What the env asks of a physics engine."""
+"""The base class of physics engines, with the state tensors, fault detection and action delay that all share."""
 
 import copy
 from abc import abstractmethod
@@ -37,32 +37,36 @@ _MAX_STATE = 1e6  # From about 1e7 rad/s MuJoCo Warp's solver stands still, and 
 
 
 class Room(Config):
+    """The sizes of MuJoCo Warp's contact and constraint buffers."""
+
     contacts: int = Field(35, gt=0, le=2048)
-    """Contacts and candidate pairs per env, on average: the pool is shared."""
+    """The mean number of contacts and candidate pairs per env. All envs share one pool of them."""
     constraints: int = Field(384, gt=0, le=8192)
-    """Constraint rows of each env. A G1 that stands has 112; one that lies on the floor can pass 256."""
+    """The number of constraint rows per env. A standing G1 has 112, and one that lies on the floor can exceed 256."""
 
 
 class Variability(NamedTuple):
-    """How worlds may differ. Each way costs time, so the columns of `physics` count only where this allows them."""
+    """The ways in which worlds may differ. Each costs time, so a column of `physics` acts only if enabled here."""
 
     payload_body: int | None = None
     """The model's body that takes the payload. None: all worlds share the model as it is."""
     max_delay: float = 0.0
-    """Seconds."""
+    """The longest action delay, in seconds."""
 
 
 class Simulator(Stateful):
     """`num_envs` independent worlds, each one robot on a floor. Tensors are float32, in MuJoCo's layout.
+
+    An engine subclasses this and implements `load_model`, `advance` and, if it has buffers of its own, `allocate`.
 
     Attributes:
         qpos: [envs, 7 + joints], root position, root quaternion (wxyz) and joint angles.
         qvel: [envs, 6 + joints], root linear (world frame) and angular (root frame) velocity, and joint speeds.
         targets: [envs, joints], the servos' target angles.
         servo_targets: [substeps, envs, joints], what the engine reads: `targets`, after each world's delay.
-        warmstart: [envs, 6 + joints], the solver's first guess: all that a world remembers of its contacts.
+        warmstart: [envs, 6 + joints], the solver's initial guess, which is a world's only contact state between steps.
         physics: [envs, len(PHYSICS)], each world's changes to the model.
-        prop_pos, prop_quat: [envs, props, 3 and 4], the poses of the model's mocap bodies, which only we move.
+        prop_pos, prop_quat: [envs, props, 3 and 4], the poses of the model's mocap bodies, which physics never moves.
         faults: int32 [envs], bits that stay set until the env is reset.
     """
 
@@ -70,7 +74,7 @@ class Simulator(Stateful):
     resizable: ClassVar[bool] = True
     """Whether `resized` works. It does not where the worlds share one scene."""
     repeatable: bool = True
-    """Whether a world's trajectory depends, to the bit, on nothing but its own state and targets."""
+    """Whether a world's trajectory depends, bit for bit, only on its own state and targets."""
 
     def __init__(
         self,
@@ -92,13 +96,13 @@ class Simulator(Stateful):
         self._allocate_batch(num_envs, room)
 
     def resized(self, num_envs: int, room: Room) -> Self:
-        """Another batch of worlds with the same model."""
+        """Returns a new batch of worlds with the same model."""
         other = copy.copy(self)
         other._allocate_batch(num_envs, room)
         return other
 
     def step(self) -> None:
-        """One control step. A world that is not finite is flagged and stood up, so that it cannot spoil others."""
+        """Runs one control step. A world that is not finite is flagged and reset, so that it cannot affect others."""
         self._quarantine()
         if self._delay is not None:
             self._delay.advance()
@@ -106,7 +110,7 @@ class Simulator(Stateful):
         self._quarantine()
 
     def reset(self, mask: torch.Tensor, qpos: torch.Tensor, qvel: torch.Tensor) -> None:
-        """Moves the envs in `mask` [envs] to their rows of `qpos` and `qvel`, with nominal physics and no past."""
+        """Sets the envs in `mask` [envs] to their rows of `qpos` and `qvel`, with nominal physics and no history."""
         rows = mask[:, None]
         torch.where(rows, qpos, self.qpos, out=self.qpos)
         torch.where(rows, qvel, self.qvel, out=self.qvel)
@@ -117,7 +121,7 @@ class Simulator(Stateful):
             torch.where(rows[:, None], qpos[:, None, ROOT_QPOS:], self._delay.past, out=self._delay.past)
 
     def flush_contact_cache(self) -> None:
-        """Forgets every world's contacts, so that the next step depends on pose, velocity and targets alone."""
+        """Clears every world's contact state, so that the next step depends only on pose, velocity and targets."""
         self.warmstart.zero_()
 
     def live_state(self) -> State:
@@ -128,7 +132,7 @@ class Simulator(Stateful):
 
     @abstractmethod
     def advance(self) -> None:
-        """The engine's own work: `substeps` physics steps on the tensors, in place, adding to `faults`."""
+        """Runs `substeps` physics steps on the tensors, in place, and sets bits of `faults`."""
 
     @abstractmethod
     def load_model(self) -> None:
@@ -138,7 +142,7 @@ class Simulator(Stateful):
         """Creates the engine's own buffers for `num_envs` and `room`. It is called once for each batch's tensors."""
 
     def _payload_ancestors(self) -> list[int]:
-        """The payload's body and its ancestors, the world included: those whose subtree mass it adds to."""
+        """Returns the payload's body and its ancestors, the world included, whose subtree masses it adds to."""
         bodies = [self.payload_body or 0]
         while bodies[-1]:
             bodies.append(int(self.model.body_parentid[bodies[-1]]))
@@ -172,7 +176,7 @@ def _is_below(values: wp.array2d[float], env: int, bound: float) -> bool:
     total = float(0.0)
     for i in range(values.shape[1]):
         total += wp.abs(values[env, i])
-    return total < bound  # False for NaN too.
+    return total < bound  # The comparison is also false for NaN.
 
 
 @wp.func
@@ -191,8 +195,8 @@ def _quarantine(
     faults: wp.array[int],
 ) -> None:
     env = wp.tid()
-    sound_state = _is_below(qpos, env, _MAX_STATE) and _is_below(qvel, env, _MAX_STATE)
-    if sound_state and _is_below(targets, env, _MAX_INPUT) and _is_below(warmstart, env, _MAX_INPUT):
+    valid_state = _is_below(qpos, env, _MAX_STATE) and _is_below(qvel, env, _MAX_STATE)
+    if valid_state and _is_below(targets, env, _MAX_INPUT) and _is_below(warmstart, env, _MAX_INPUT):
         return
     faults[env] = faults[env] | NON_FINITE
     for i in range(rest_qpos.shape[0]):

@@ -20,10 +20,10 @@ wp.set_module_options({"enable_backward": False})
 
 _ActuatorParameters = wp.types.vector(mujoco.mjNGAIN, wp.float32)
 
-# A few worlds do not average out their needs, so the contact pool has room for this many more.
+# The contact pool is sized for this many extra worlds, because a small batch does not average out its peaks.
 SPARE_WORLDS = 8
-# A solver launch ends with its slowest world. Two lanes, on a stream each, fill each other's idle time.
-# Measured on an H100: more lanes are slower, and so are two lanes of 512.
+# From this many envs, the batch is split into two lanes on separate streams, which fill each other's idle time.
+# A solver launch lasts as long as its slowest world. On an H100, more lanes and lanes of 512 were both slower.
 _TWO_LANES_FROM = 4096
 
 _CAN_SORT = hasattr(mjw, "DeterminismType")  # The releases that mjlab and Isaac Lab pin cannot sort contacts.
@@ -33,7 +33,7 @@ _PLAIN_SHAPES = [int(getattr(mujoco.mjtGeom, f"mjGEOM_{shape}")) for shape in ("
 
 
 def repeats_on_a_gpu(model: mujoco.MjModel) -> bool:
-    """Whether the model is of a kind that benchmarks/robots_repeat.py has shown to repeat once its rows are sorted."""
+    """Returns whether benchmarks/robots_repeat.py has shown models of this kind to repeat with sorted constraints."""
     is_fixed = model.body_dofnum[model.body_weldid[model.geom_bodyid]] == 0
     is_fixed_box = is_fixed & (model.geom_type == mujoco.mjtGeom.mjGEOM_BOX)
     has_plain_shapes = (np.isin(model.geom_type, _PLAIN_SHAPES) | is_fixed_box)[colliding_geoms(model)].all()
@@ -51,7 +51,7 @@ class WarpSimulator(Simulator):
     def load_model(self) -> None:
         self._warp_device = wp.device_from_torch(self.device)
         model = copy.copy(self.model)
-        # Faster for a humanoid, and the sparse kernels choose their summation order by the number of worlds.
+        # Dense is faster for a humanoid, and the sparse kernels choose their summation order by the number of worlds.
         model.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
         with wp.ScopedDevice(self._warp_device):
             self._warp_model = mjw.put_model(model)
@@ -63,7 +63,7 @@ class WarpSimulator(Simulator):
         if _CAN_SORT:
             options.deterministic = 0 if self._staged else mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
             options.run_qacc_smooth = False  # The solver starts from the warm start and never reads it.
-        options.warn_overflow = False  # Reported through `faults`.
+        options.warn_overflow = False  # Overflows are reported through `faults`.
 
     def allocate(self) -> None:
         lanes = 2 if self.device.type == "cuda" and self.num_envs >= _TWO_LANES_FROM else 1
@@ -73,7 +73,7 @@ class WarpSimulator(Simulator):
         self._has_run, self._cpu_graph = False, None
 
     def _make_lane(self, worlds: slice) -> list[Callable[[], None]]:
-        """The work of a control step for some of the worlds. The engine's data are views of our tensors."""
+        """Returns a control step's launches for a slice of the worlds. The engine's data are views of our tensors."""
         count = worlds.stop - worlds.start
         pool = self.room.contacts * (count + SPARE_WORLDS)
         with wp.ScopedDevice(self._warp_device):
@@ -103,8 +103,8 @@ class WarpSimulator(Simulator):
         return [*work, bind(report_faults, count, self.device, data.overflow, self.faults[worlds])]
 
     def advance(self) -> None:
-        """On a GPU the caller records the whole control step. On a CPU, where Python's launches would take most of
-        a small batch's time, Warp records the physics once its kernels are loaded."""
+        """Steps the physics. On a GPU the caller captures the whole control step as a graph. On a CPU, where launches
+        would take most of a small batch's time, the physics is captured here once its kernels are loaded."""
         if self._has_run and self._cpu_graph is None and self._staged and self.device.type == "cpu":
             with wp.ScopedCapture(self._warp_device, force_module_load=False) as capture:
                 self._launch()
@@ -143,7 +143,7 @@ class _VariedFields:
 def _vary_model(
     physics: wp.array2d[float], payload_body: int, carries: wp.array[int], nominal: _VariedFields, varied: _VariedFields
 ) -> None:
-    """`carries` [bodies] is 1 for the payload's body and its ancestors. `i` is a geom, a servo and a body in turn."""
+    """Applies `physics` to geom, servo and body `i`. `carries` [bodies] marks the payload's body and ancestors."""
     world, i = wp.tid()
     changes = physics[world]
     if i < nominal.geom_friction.shape[1]:

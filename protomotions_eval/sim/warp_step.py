@@ -1,7 +1,8 @@
-"""MuJoCo Warp's repeatable step, put together from its own stages so that it takes less time. The bits are the same.
+"""A faster, bit-identical form of MuJoCo Warp's repeatable step, composed of the engine's own stages.
 
 The engine sorts its contacts, then its constraint rows, and moves every field of both there and back. All that
-the solver needs is the rows in that order, so three small kernels copy what it reads straight to their places.
+the solver needs is the rows in that order, so three small kernels copy only the fields that it reads.
+All use of MuJoCo Warp's private names is in this module.
 """
 
 import copy
@@ -24,11 +25,11 @@ _ROWS_FULL, _POOL_FULL = int(OverflowType.NEFC), int(OverflowType.NARROWPHASE)
 _BLEW_UP = int(getattr(OverflowType, "BADQACC", 0))  # 3.x has no such flag, and only the state shows a blow-up.
 _LOST_ROWS = int(OverflowType.NEFC | OverflowType.NJMAX_NNZ)
 _LOST_CONTACTS = int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD)
-_THREADS = 128  # For each world.
+_THREADS = 128  # The number of GPU threads for each world.
 
 
 def has_plain_constraints(model: mujoco.MjModel) -> bool:
-    """Whether joints and pyramidal contacts give all the constraints, under Newton's solver and no special option."""
+    """Returns whether the model has only joint and pyramidal contact constraints, Newton's solver and default flags."""
     options = model.opt
     return (
         not (model.neq or model.ntendon or model.nflex)
@@ -40,21 +41,21 @@ def has_plain_constraints(model: mujoco.MjModel) -> bool:
 
 
 def can_stage(model: mujoco.MjModel) -> bool:
-    """Whether joint limits and pyramidal contacts are all the constraints, and the stages below all the work."""
+    """Returns whether `StagedStep` supports the model, whose only constraints must be joint limits and contacts."""
     return has_plain_constraints(model) and not model.dof_frictionloss.any() and model.ngeom < 2**_GEOM_BITS
 
 
 class StagedStep:
-    """Takes the place of `mjw.step`, for `data` and its shallow copies. The model's own sorting must be off."""
+    """Replaces `mjw.step` for `data` and its shallow copies. The model's own sorting must be off."""
 
     def __init__(self, data: mjw.Data) -> None:
         device = data.qpos.device
-        self._beside = _side_stream(device)
+        self._collision_stream = _side_stream(device)
         self._unordered = copy.copy(data)
         self._unordered.efc = copy.copy(data.efc)
         for name in _Rows.vars:  # type: ignore[attr-defined]
             setattr(self._unordered.efc, name, wp.zeros_like(getattr(data.efc, name)))
-        source, target = (pack(_Rows, **vars(efc) | {"J": _in_fours(efc.J)}) for efc in (self._unordered.efc, data.efc))
+        source, target = (pack(_Rows, **vars(efc) | {"J": _as_vec4(efc.J)}) for efc in (self._unordered.efc, data.efc))
         contacts = pack(_Contacts, **vars(data.contact), pos_bits=data.contact.pos.view(wp.int32))
         keys = wp.empty((data.nworld, data.njmax), wp.int64, device=device)
         spans, order = (wp.empty((data.nworld, data.njmax), int, device=device) for _ in range(2))
@@ -71,11 +72,11 @@ class StagedStep:
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
         mjw.kinematics(model, data)
-        # Constraints and smooth forces need little of each other. A small batch leaves the GPU room for both at once.
-        with wp.ScopedStream(self._beside):
+        # Constraints and smooth forces are mostly independent, so they run on two streams, which helps small batches.
+        with wp.ScopedStream(self._collision_stream):
             mjw.collision(model, data)
         mjw.com_pos(model, data)
-        with wp.ScopedStream(self._beside):
+        with wp.ScopedStream(self._collision_stream):
             mjw.make_constraint(model, self._unordered)
             for launch in self._ordering:
                 launch()
@@ -84,15 +85,15 @@ class StagedStep:
         mjw.fwd_velocity(model, data)
         mjw.fwd_actuation(model, data)
         mjw.fwd_acceleration(model, data, factorize=True)
-        if self._beside is not None:
-            wp.wait_stream(self._beside)
+        if self._collision_stream is not None:
+            wp.wait_stream(self._collision_stream)
         mjw.solve(model, data)
         mjw.implicit(model, data)
 
 
 @wp.kernel
 def report_faults(overflow: wp.array[int], faults: wp.array[int]) -> None:
-    """Moves the engine's sticky flags into ours. Its iteration-limit flags are set in healthy runs and dropped."""
+    """Moves the engine's overflow flags into `faults`, except for iteration limits, which healthy runs also reach."""
     world = wp.tid()
     flags = overflow[world]
     overflow[world] = 0
@@ -108,17 +109,17 @@ def _side_stream(device: wp.Device) -> wp.Stream | None:
     return wp.Stream(device) if device.is_cuda else None
 
 
-def _in_fours(jacobian: wp.array) -> wp.array:
-    """The engine pads each row to a multiple of four numbers."""
+def _as_vec4(jacobian: wp.array) -> wp.array:
+    """Views the Jacobian's rows as vec4s. The engine pads each row to a multiple of four numbers."""
     return jacobian.reshape((*jacobian.shape[:2], -1, 4)).view(wp.vec4)
 
 
 @wp.struct
 class _Rows:
-    """What the solver reads of the constraints, [worlds, rows]."""
+    """The constraint fields that the solver reads, [worlds, rows]."""
 
     type: wp.array2d[int]
-    id: wp.array2d[int]  # A joint or a contact. -1 for a contact that found no room.
+    id: wp.array2d[int]  # The index of a joint or a contact, or -1 for a contact that overflowed the pool.
     D: wp.array2d[float]
     aref: wp.array2d[float]
     J: wp.array3d[wp.vec4]
@@ -128,12 +129,12 @@ class _Rows:
 class _Contacts:
     geom: wp.array[wp.vec2i]
     pos_bits: wp.array2d[int]
-    geomcollisionid: wp.array[int]  # Its place among the contacts of its two geoms.
+    geomcollisionid: wp.array[int]  # The contact's index among those of its two geoms.
 
 
 @wp.func
 def _ordinal(float_bits: int) -> wp.int64:
-    """A number below 2^32 that sorts as the float does, and also tells NaNs and signed zeros apart."""
+    """Returns an integer below 2^32 that sorts as the float does, and also tells NaNs and signed zeros apart."""
     return wp.where(float_bits < 0, wp.int64(~float_bits), wp.int64(float_bits) + (wp.int64(1) << wp.int64(31)))
 
 
@@ -149,8 +150,8 @@ def _make_keys(
     spans: wp.array2d[int],
     overflow: wp.array[int],
 ) -> None:
-    """A key has, from the top, the row's type, then its two geoms and the x of its contact, or else its joint.
-    A span counts the rows of that contact or joint, from this one on."""
+    """Computes each row's sort key: from the top bit, its type, then its contact's two geoms and x, or else its joint.
+    A row's span is the number of rows of the same contact or joint, from this one on."""
     world, thread = wp.tid()
     if thread == 0:
         pool_is_full = wp.max(contact_count[0], pair_count[0]) > contacts.geom.shape[0]
@@ -191,7 +192,7 @@ def _rank(
     order: wp.array2d[int],
     ordered: _Rows,
 ) -> None:
-    """A row's place is the number of rows before it. Those of one joint or contact are in order already."""
+    """Copies each row to its rank, the number of rows before it. Rows of one joint or contact keep their order."""
     world, thread = wp.tid()
     count = wp.min(counts[world], keys.shape[1])
     for row in range(thread, count, threads):
@@ -217,7 +218,7 @@ def _rank(
 
 @wp.kernel
 def _move_jacobian(threads: int, counts: wp.array[int], rows: _Rows, order: wp.array2d[int], ordered: _Rows) -> None:
-    """Neighbouring threads take neighbouring numbers, which a GPU reads and writes together."""
+    """Copies the Jacobian's rows in sorted order. Adjacent threads copy adjacent numbers, so a GPU coalesces them."""
     world, thread = wp.tid()
     width = rows.J.shape[2]
     for i in range(thread, wp.min(counts[world], order.shape[1]) * width, threads):

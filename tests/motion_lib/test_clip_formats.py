@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import protomotions_eval as pe
-from motion_lib.evidence import order_within_limits, prove_by_floor
+from motion_lib.evidence import infer_from_floor, order_within_limits
 from tests.support import clip_writers as writers
 from tests.support.clip_writers import ISAAC, ISAAC_BODIES, WRITERS, dancing, reference, write
 from tests.support.helpers import STANDING, mlp_policy
@@ -190,12 +190,12 @@ def test_the_orders_of_64_real_csvs_show_in_their_motion(data):
     swapped = []
     for file, fps, order in files:
         rows = np.loadtxt(file, delimiter=",")
-        assert prove_by_floor(rows, fps, pe.g1()) == (order, True), file.name
+        assert infer_from_floor(rows, fps, pe.g1()) == (order, True), file.name
         assert order_within_limits(rows[:, 7:], pe.g1()) == "mujoco", file.name
         # The controls: the same motion, saved the other way.
         assert order_within_limits(rows[:, 7:][:, ISAAC], pe.g1()) == "isaac", file.name
         rows[:, 3:7] = np.roll(rows[:, 3:7], 1 if order == "xyzw" else -1, axis=1)
-        swapped.append(prove_by_floor(rows, fps, pe.g1()).order)
+        swapped.append(infer_from_floor(rows, fps, pe.g1()).order)
         assert swapped[-1] != order, file.name
     # Read as wxyz, an xyzw robot that faces along x is merely turned around. Those are asked about.
     assert swapped.count(None) <= 2

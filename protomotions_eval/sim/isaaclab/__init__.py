@@ -18,13 +18,13 @@ def open_simulator(*, physics: str, scene: Any, robot: str, **arguments: Any) ->
         from protomotions_eval.sim.isaaclab.kit import start_kit
 
         start_kit(arguments["device"])
-    from protomotions_eval.sim.isaaclab.standalone import StandaloneSimulator  # It imports USD, so Kit comes first.
+    from protomotions_eval.sim.isaaclab.standalone import StandaloneSimulator  # It imports USD, so it must follow Kit.
 
     return StandaloneSimulator(physics=physics, **arguments)
 
 
 def check_installed(physics: str) -> None:
-    """Whether a scene of our own can be built on this back end. It imports nothing."""
+    """Raises `InputError` unless the packages for a standalone scene are installed. It imports none of them."""
     _require("isaaclab", "isaaclab", "mujoco_usd_converter")
     if physics == "physx":
         _require("isaacsim", "isaacsim")

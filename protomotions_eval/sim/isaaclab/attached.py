@@ -25,9 +25,9 @@ _MOVING_KINDS = (
 
 
 class AttachedSimulator(IsaacLabSimulator):
-    """Borrows the scene for one control step at a time, so its owner finds it unchanged whenever they look.
+    """Steps the user's scene and restores it after every control step, so the user always finds it unchanged.
 
-    The model gives the names and the gains. All other physics is the scene's, as it stands at that step.
+    The model gives the names and the gains. All other physics is the scene's, as it is at that step.
     """
 
     def __init__(self, *, scene: Any, robot: str, model: mujoco.MjModel, substeps: int, **arguments: Any) -> None:
@@ -54,7 +54,7 @@ class AttachedSimulator(IsaacLabSimulator):
         try:
             yield self._robots, snapshot.properties
         finally:
-            with ctrl_c_held():  # Restoring is a fair share of each step, so Ctrl-C does land here.
+            with ctrl_c_held():  # Restoring takes much of each step, and Ctrl-C must not leave it half done.
                 snapshot.restore()
 
     def _body_name(self, body: int) -> str:
@@ -62,11 +62,11 @@ class AttachedSimulator(IsaacLabSimulator):
 
 
 class _Snapshot:
-    """All that our steps change in the scene, in the form in which the engine keeps it, so that no bit is lost."""
+    """A copy of all that a step changes in the scene, in the engine's own layout, so that restoring it is bit-exact."""
 
     def __init__(self, robots: Robots) -> None:
         self._robots = robots
-        robots.sim.forward()  # Finishes the owner's resets, which clear their envs' warm start.
+        robots.sim.forward()  # This applies the user's pending resets, which clear their envs' warm start.
         data, actuators = robots.robot.data, robots.robot.actuators
         self.properties = robots.copy_of_properties()
         self._state = [wp.clone(it.warp) for it in (data.root_link_pose_w, data.root_com_vel_w)]
@@ -117,7 +117,7 @@ def _check_robot(robot: Any, model: mujoco.MjModel, joint_names: list[str], payl
         raise InputError(f"the scene's robot must have {model.body(1).name} as its free root; {fix}")
     if payload_body is not None and model.body(payload_body).name not in robot.body_names:
         raise InputError(f"the scene's robot has no {model.body(payload_body).name} to carry the payload; {fix}")
-    # Other actuators have gains and memory of their own, and an engine builds no servo for a joint without stiffness.
+    # Other actuator types have their own gains and state, and an engine builds no servo for a joint without stiffness.
     servos = [group for group in robot.actuators.values() if type(group) is ImplicitActuator]
     driven = {name for group in servos for name in group.joint_names}
     for name, stiff in zip(robot.joint_names, robot.data.joint_stiffness.torch.any(dim=0).tolist(), strict=True):
@@ -126,7 +126,7 @@ def _check_robot(robot: Any, model: mujoco.MjModel, joint_names: list[str], payl
 
 
 def _with_timestep(model: mujoco.MjModel, substeps: int, timestep: float) -> tuple[mujoco.MjModel, int]:
-    """The model at the scene's timestep, and the substeps that make the same control step."""
+    """Returns the model at the scene's timestep, and the substeps that make the same control step."""
     period = substeps * model.opt.timestep
     if abs(period / timestep - round(period / timestep)) > 1e-6:
         raise InputError(f"the scene's dt of {timestep:g} s must divide the policy's control step of {period:g} s")

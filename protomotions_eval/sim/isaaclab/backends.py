@@ -1,4 +1,4 @@
-"""What Isaac Lab's articulation API leaves to each physics back end. All use of its private names is here."""
+"""The calls that Isaac Lab's articulation API leaves to each physics back end. All use of its private names is here."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -85,7 +85,7 @@ class Newton(Backend):
         return self._robot.data.body_com_pos_b.torch
 
     def friction(self) -> torch.Tensor:
-        """The solver's own copy, since only there does each world have a floor of its own."""
+        """Returns the solver's own array, since only there does each world have its own floor friction."""
         from newton import ModelFlags
 
         if ModelFlags.SHAPE_PROPERTIES in self._manager._model_changes:  # The next step would overwrite the copy.
@@ -103,7 +103,7 @@ class Newton(Backend):
         wp.to_torch(self._solver.mjw_data.qacc_warmstart).copy_(warmstart)
 
     def after_steps(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
-        # `robot.update` is not called: the state's arrays are live, and the robot's clock is its owner's.
+        # `robot.update` is not called, because the state's arrays are live and it would advance the user's clock.
         data = self._solver.mjw_data
         warmstart.copy_(wp.to_torch(data.qacc_warmstart)[: len(warmstart)])
         wp.launch(report_faults, len(faults), [data.overflow, wp.from_torch(faults)], device=data.overflow.device)
@@ -121,7 +121,7 @@ class Newton(Backend):
 
 
 class PhysX(Backend):
-    """Written from Isaac Lab's source, and never run. PhysX shows neither its warm start nor its overflows."""
+    """PhysX, which exposes neither its warm start nor its overflows. It follows Isaac Lab's source and is untested."""
 
     suffix, caches_contacts = "-physx", True
 
@@ -135,7 +135,7 @@ class PhysX(Backend):
         raise InputError("on PhysX all envs share the floor's material, so `friction` cannot vary; set it to 1")
 
     def after_steps(self, warmstart: torch.Tensor, faults: torch.Tensor) -> None:
-        self._robot.update(self._sim.get_physics_dt())  # Its data are fetched again only once its clock has moved.
+        self._robot.update(self._sim.get_physics_dt())  # The robot refreshes its data only when its clock advances.
 
 
 _BACKENDS: dict[str, Any] = {"NewtonMJWarpManager": Newton, "PhysxManager": PhysX}

@@ -1,4 +1,4 @@
-"""Isaac Sim's runtime, which PhysX needs and Newton does not."""
+"""Starts Kit, Isaac Sim's runtime, which PhysX needs and Newton does not."""
 
 import atexit
 import signal
@@ -13,11 +13,11 @@ from isaaclab_physx.physics import PhysxCfg
 from motion_lib.errors import InputError
 from protomotions_eval.utils.exits import exit_status
 
-_RUNNING = ExitStack()  # Left open: Kit starts only once in a process.
+_RUNNING = ExitStack()  # It stays open until exit, because Kit starts only once in a process.
 
 
 def start_kit(device: torch.device) -> None:
-    """Untold, Isaac Lab would put PhysX on GPU 0 and make that torch's current device, on every rank."""
+    """Starts Kit on `device`. By default, Isaac Lab would put PhysX and torch on GPU 0 on every rank."""
     if has_kit():
         return
     if "pxr" in sys.modules:
@@ -29,7 +29,7 @@ def start_kit(device: torch.device) -> None:
 
 
 def _close_with_error_status() -> None:
-    """Runs just before Isaac Lab's own exit handler, which ends the process with 0 unless an exception was uncaught."""
+    """Exits with the command's status, before Isaac Lab's own exit handler would end the process with 0."""
     if status := exit_status.get():
         sys.stdout.flush()  # Kit ends the process without Python's own shutdown.
         with suppress(SystemExit), _RUNNING:

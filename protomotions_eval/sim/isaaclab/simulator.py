@@ -1,4 +1,4 @@
-"""What the standalone and the attached simulator share: reading and writing the robots of an Isaac Lab scene."""
+"""Reads and writes the robots of an Isaac Lab scene, for both the standalone and the attached simulator."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from protomotions_eval.runtime.kernels import floats
 from protomotions_eval.sim.isaaclab.backends import backend_of
 from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Room, Simulator
 
-_XYZW, _WXYZ = [4, 5, 6, 3], [6, 3, 4, 5]  # Where a pose in the other layout has its quaternion's parts.
+_XYZW, _WXYZ = [4, 5, 6, 3], [6, 3, 4, 5]  # These columns of a pose convert its quaternion to each order.
 _NO_CONTACT_HEIGHT = 100.0  # m
 
 
 class Properties(NamedTuple):
-    """What may differ between envs. Each is [envs, ...], with joints and bodies in the scene's order."""
+    """The properties that may differ between envs. Each is [envs, ...], in the scene's joint and body order."""
 
     stiffness: torch.Tensor
     damping: torch.Tensor
@@ -29,7 +29,7 @@ class Properties(NamedTuple):
 
 
 class Robots:
-    """One articulation in every env. States and targets are in MuJoCo's layout, about each env's origin.
+    """The robots of a scene, one in each env. States and targets are in MuJoCo's layout, relative to each env's origin.
 
     Args:
         joint_names: The scene's names of our joints, in our order.
@@ -46,7 +46,7 @@ class Robots:
         self.our_joints = self._their_joints.argsort()
 
     def properties(self) -> Properties:
-        """They may be live views."""
+        """Returns the current properties, which may be views of the engine's arrays."""
         data = self.robot.data
         shared = (data.joint_stiffness, data.joint_damping, data.body_mass, data.body_inertia)
         stiffness, damping, masses, inertias = (it.torch for it in shared)
@@ -56,7 +56,7 @@ class Robots:
         return Properties(*(it.clone(memory_format=torch.contiguous_format) for it in self.properties()))
 
     def set_properties(self, wanted: Properties) -> None:
-        """Writes only what differs, since each write makes the engine work out its constants again."""
+        """Writes only the properties that differ, since each write makes the engine recompute its constants."""
         writers = {
             "stiffness": self.robot.write_joint_stiffness_to_sim_index,
             "damping": self.robot.write_joint_damping_to_sim_index,
@@ -70,13 +70,13 @@ class Robots:
                 writers[name](**{name: new.contiguous()})
 
     def write_state(self, qpos: torch.Tensor, qvel: torch.Tensor) -> None:
-        """The centres of mass must be set first: the engine keeps the velocity of the root's, not of its origin."""
+        """Writes the state. Set the centres of mass first: the engine stores the velocity of the root's centre."""
         rotation = torch.nn.functional.normalize(qpos[:, _XYZW])
         pose = torch.cat([qpos[:, :3] + self.scene.env_origins, rotation], dim=1)
         velocity = torch.cat([qvel[:, :3], _rotate(rotation, qvel[:, 3:ROOT_QVEL])], dim=1)
         self.robot.write_root_link_pose_to_sim_index(root_pose=pose)
         self.robot.write_root_link_velocity_to_sim_index(root_velocity=velocity)
-        # Last, because it also marks the root's cached velocity as stale.
+        # Joints are written last, because that also marks the root's cached velocity as stale.
         self.robot.write_joint_state_to_sim_index(
             position=qpos[:, ROOT_QPOS + self.our_joints], velocity=qvel[:, ROOT_QVEL + self.our_joints]
         )
@@ -90,7 +90,7 @@ class Robots:
         return torch.cat(qpos, dim=1), torch.cat(qvel, dim=1)
 
     def step(self, servo_targets: torch.Tensor) -> None:
-        """A physics step for each of `servo_targets` [substeps, envs, joints]."""
+        """Runs a physics step for each row of `servo_targets` [substeps, envs, joints]."""
         actuators, zeros = self.robot.actuators, torch.zeros_like(servo_targets[0])
         actuators.target_command.set_velocity_index(value=zeros)
         actuators.target_command.set_effort_index(value=zeros)
@@ -102,7 +102,7 @@ class Robots:
             self.sim.step(render=False)
 
     def drop_contacts(self) -> None:
-        """Isaac Lab has no call for this, so the robots take one step in the air, and stay there."""
+        """Clears cached contacts by one step with the robots in the air, since Isaac Lab has no call for it."""
         pose = self.robot.data.root_link_pose_w.torch.clone()
         pose[:, 2] += _NO_CONTACT_HEIGHT
         self.robot.write_root_link_pose_to_sim_index(root_pose=pose)
@@ -115,8 +115,8 @@ def _rotate(xyzw: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
 
 
 class IsaacLabSimulator(Simulator):
-    """Our tensors hold all state. Each control step writes it to the scene and reads it back, so that others can use
-    the scene in between. Where the scene has more envs than we do, the spare ones repeat ours."""
+    """Keeps all state in its own tensors. Each control step writes it to the scene and reads it back, so others can use
+    the scene in between. If the scene has more envs than the simulator, the extra ones copy its envs."""
 
     name = "isaaclab"
     resizable = False
@@ -130,11 +130,11 @@ class IsaacLabSimulator(Simulator):
 
     @abstractmethod
     def _use_scene(self) -> AbstractContextManager[tuple[Robots, Properties]]:
-        """The robots, which are ours until the block ends, and their properties before any variation."""
+        """Returns a context that gives exclusive use of the robots, and their nominal properties."""
 
     @abstractmethod
     def _body_name(self, body: int) -> str:
-        """What the scene calls a body of the model."""
+        """Returns the scene's name for a body of the model."""
 
     def load_model(self) -> None:
         self._gains = floats([self.model.actuator_gainprm[:, 0], -self.model.actuator_biasprm[:, 2]], self.device)

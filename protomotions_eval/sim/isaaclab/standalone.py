@@ -1,4 +1,4 @@
-"""Isaac Lab in a scene built from our model. A process has one simulation at a time, so simulators take turns."""
+"""Isaac Lab in a scene built from our model. A process can run only one simulation, which its simulators share."""
 
 import copy
 import gc
@@ -28,7 +28,7 @@ from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator, Properti
 from protomotions_eval.sim.simulator import Room
 from protomotions_eval.sim.warp import SPARE_WORLDS
 
-# Metres. Newton's worlds never meet, so they share one origin, where float32 is finest. PhysX has one world for all.
+# In metres. Newton's worlds are separate, so all are at the origin, where float32 is finest. PhysX has one world.
 _ENV_SPACING = {"newton": 0.0, "physx": 2.5}
 
 
@@ -83,7 +83,7 @@ class _Scene:
             self.robots.backend.stop_printing()
             self.nominal = self.robots.copy_of_properties()
         except BaseException:
-            SimulationContext.clear_instance()  # Or the next scene would take this one for the user's.
+            SimulationContext.clear_instance()  # Otherwise the next scene would mistake this simulation for the user's.
             raise
 
     @classmethod
@@ -105,7 +105,7 @@ class _Scene:
         return SimulationContext.instance() is self.robots.sim
 
     def _fits(self, user: StandaloneSimulator) -> bool:
-        """Spare envs cost time, so a larger scene is kept only while a simulator of its size may come back to it."""
+        """Returns whether to reuse this scene. Extra envs cost time, so a live simulator must have the scene's size."""
         size = self.robots.num_envs
         if not self.is_open or self._needs != user.needs or size < user.num_envs:
             return False
@@ -116,7 +116,7 @@ class _Scene:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Isaac Lab prints its timers, and warns about colours that we do not use."""
+    """Suppresses Isaac Lab's timer output, and its warning about colours, which are not used."""
     displaying, Timer.enable_display_output = Timer.enable_display_output, False
     try:
         with warnings.catch_warnings():
@@ -135,7 +135,7 @@ def _digest_without_gains(model: mujoco.MjModel) -> bytes:
 def _scene_config(model: mujoco.MjModel, num_envs: int, spacing: float, folder: Path) -> InteractiveSceneCfg:
     joint_limits = np.where(model.jnt_actfrclimited[1:], model.jnt_actfrcrange[1:, 1], np.inf)
     limits = np.minimum(model.actuator_forcerange[:, 1], joint_limits).tolist()
-    # Gains that are not zero make these position servos. Each simulator writes its own.
+    # Nonzero gains make these position servos. Each simulator then writes its own gains.
     servos = ImplicitActuatorCfg(
         joint_names_expr=[".*"],
         stiffness=1.0,
@@ -160,7 +160,7 @@ def _newton(model: mujoco.MjModel, num_envs: int, room: Room) -> NewtonCfg:
         solver=name_of(mujoco.mjtSolver, options.solver),
         integrator=name_of(mujoco.mjtIntegrator, options.integrator),
         cone=name_of(mujoco.mjtCone, options.cone),
-        enable_multiccd=True,  # As in MuJoCo.
+        enable_multiccd=True,  # This is MuJoCo's default.
         **{name: getattr(options, name) for name in ("iterations", "ls_iterations", "ccd_iterations", "impratio")},
     )
     return NewtonCfg(solver_cfg=solver)

@@ -1,4 +1,4 @@
-"""From a compiled model to the USD files that Isaac Lab spawns. The converter reads MJCF, so that is written first."""
+"""Converts a compiled model to the USD files that Isaac Lab spawns, by way of MJCF, which the converter reads."""
 
 from itertools import combinations
 from pathlib import Path
@@ -10,6 +10,7 @@ import usdex.core
 from mujoco_usd_converter import Converter
 
 from motion_lib.errors import InputError
+from protomotions_eval.model.mjcf import colliding_geoms
 
 _SHAPES = [getattr(mujoco.mjtGeom, f"mjGEOM_{it}") for it in ("PLANE", "SPHERE", "CAPSULE", "CYLINDER", "BOX", "MESH")]
 _GEOM_FIELDS = ("type", "size", "pos", "quat", "friction", "condim", "priority", "solmix", "solref", "solimp", "margin")
@@ -17,7 +18,7 @@ _HARMLESS_FLAGS = int(mujoco.mjtDisableBit.mjDSBL_EULERDAMP)  # Robots never run
 
 
 def link_name(body: int) -> str:
-    """Names are made up, since USD allows fewer characters than MJCF."""
+    """Names a link by its index, since USD allows fewer characters in names than MJCF."""
     return f"link{body}"
 
 
@@ -26,8 +27,8 @@ def joint_name(joint: int) -> str:
 
 
 def check_model(model: mujoco.MjModel) -> None:
-    """Refuses what would be lost on the way."""
-    options, solid = model.opt, _solid_geoms(model)
+    """Raises `InputError` if the model has features that the conversion to USD would lose."""
+    options, solid = model.opt, colliding_geoms(model)
     features = {
         "props": model.nmocap,
         "tendons": model.ntendon,
@@ -48,7 +49,7 @@ def write_floor(model: mujoco.MjModel, folder: Path) -> str:
 
 
 def write_robot(model: mujoco.MjModel, folder: Path) -> str:
-    """Without servos: Isaac Lab adds its own."""
+    """Writes the robot's USD and returns its path. It has no servos, because Isaac Lab adds its own."""
     spec = _new_spec("robot")
     bodies = [spec.worldbody]
     for source in map(model.body, range(1, model.nbody)):
@@ -102,7 +103,7 @@ def _add_joint(body: Any, model: mujoco.MjModel, index: int) -> None:
 
 
 def _add_geoms(spec: mujoco.MjSpec, body: Any, model: mujoco.MjModel, index: int, folder: Path) -> None:
-    for source in np.flatnonzero(_solid_geoms(model) & (model.geom_bodyid == index)):
+    for source in np.flatnonzero(colliding_geoms(model) & (model.geom_bodyid == index)):
         fields = {field: getattr(model, f"geom_{field}")[source] for field in _GEOM_FIELDS}
         geom = body.add_geom(name=f"geom{source}", gap=model.geom_gap[source], **fields)
         if geom.type == mujoco.mjtGeom.mjGEOM_MESH:
@@ -118,15 +119,10 @@ def _as_obj(model: mujoco.MjModel, mesh: int) -> str:
     return "".join([*(f"v {x} {y} {z}\n" for x, y, z in vertices), *(f"f {a} {b} {c}\n" for a, b, c in faces)])
 
 
-def _solid_geoms(model: mujoco.MjModel) -> np.ndarray:
-    """bool [geoms]. The others are only for show."""
-    return (model.geom_contype | model.geom_conaffinity) != 0
-
-
 def _bodies_that_never_collide(model: mujoco.MjModel) -> list[tuple[int, int]]:
-    """USD filters contacts by body, where MuJoCo also has masks on each geom."""
+    """Returns the body pairs to exclude. USD filters contacts only by body, whereas MuJoCo also has masks on geoms."""
     matches = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
-    collides, solid = matches | matches.T, _solid_geoms(model)
+    collides, solid = matches | matches.T, colliding_geoms(model)
     pairs = []
     for first, second in combinations(np.unique(model.geom_bodyid[solid]).tolist(), 2):
         between = collides[np.ix_(solid & (model.geom_bodyid == first), solid & (model.geom_bodyid == second))]
