@@ -1,4 +1,4 @@
-"""`serve`: one policy behind FastAPI and uvicorn."""
+"""The `serve` workflow, which serves one policy over HTTP with FastAPI and uvicorn."""
 
 import asyncio
 import hmac
@@ -16,8 +16,8 @@ from pydantic import Field
 from motion_lib.errors import InputError, error_context
 from motion_lib.paths import user_path
 from protomotions_eval.integrations.lerobot.policy import load_lerobot
-from protomotions_eval.integrations.remote import batched
-from protomotions_eval.integrations.remote.hosting import CameraHost, Handler, Host, Refusal, TrackerHost
+from protomotions_eval.integrations.remote import ProtocolError, batched
+from protomotions_eval.integrations.remote.handlers import CameraService, Handler, PolicyService, TrackerService
 from protomotions_eval.model.robot import Robot, g1
 from protomotions_eval.policies.loading import load_policy_file
 from protomotions_eval.policies.policy import Policy
@@ -42,27 +42,27 @@ _KEEP_ALIVE = 75  # s
 
 class ServeConfig(Config):
     host: str = Field("127.0.0.1", min_length=1)
-    """Any but a loopback address needs a token in `$PROTOMOTIONS_EVAL_TOKEN`."""
+    """The address to listen on. Any but a loopback address needs a token in `$PROTOMOTIONS_EVAL_TOKEN`."""
     port: int = Field(8443, ge=0, lt=2**16)
-    """0: any that is free."""
+    """The port to listen on. 0 picks a free one."""
     device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
-    """None: the GPU if there is one."""
+    """The device that runs the policy. The default is the GPU if there is one."""
     contract: Path | None = None
-    """A tracker's, as for `score`."""
+    """A tracker's contract, as for `score`."""
     robot: Path | None = None
     max_request_mib: int = Field(64, ge=1, le=4096)
     tls_cert_file: Path | None = None
-    """With it the server speaks HTTPS."""
+    """A TLS certificate. With one, the server uses HTTPS."""
     tls_key_file: Path | None = None
-    """None: the certificate's file has the key."""
+    """The certificate's private key. By default it is read from the certificate's file."""
 
 
 class PolicyServer:
-    """Loads a policy and listens at `url`. Requests are answered from `run` until `stop`, Ctrl-C or SIGTERM.
+    """An HTTP server for one policy. Constructing it loads the policy and opens a socket at `url`.
 
     Args:
         policy: A tracker's file, a LeRobot checkpoint's folder, a `Policy` or a `ChunkPolicy`.
-        settings: `ServeConfig` keys.
+        settings: The options of the `serve` command, such as `host`, `port` and `device`.
     """
 
     def __init__(self, policy: str | Path | Policy | ChunkPolicy, **settings: Any) -> None:
@@ -73,7 +73,7 @@ class PolicyServer:
             raise InputError(f"other machines can reach {config.host}; set {batched.TOKEN_VARIABLE} to a long secret")
         if config.tls_key_file and not config.tls_cert_file:
             raise InputError("a TLS key needs its certificate; pass --tls-cert-file")
-        self._host = _host(policy, config)
+        self._service = _make_service(policy, config)
         self._worker = ThreadPoolExecutor(1, "policy")
         options = uvicorn.Config(
             self._app(),
@@ -93,6 +93,7 @@ class PolicyServer:
         self.url = f"{'https' if options.is_ssl else 'http'}://{name}:{self._socket.getsockname()[1]}"
 
     def run(self) -> None:
+        """Answers requests until `stop`, Ctrl-C or SIGTERM."""
         with self._socket, self._worker:
             self._server.run([self._socket])
 
@@ -102,7 +103,7 @@ class PolicyServer:
 
     def _app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, redirect_slashes=False)
-        for route, handler in self._host.handlers().items():
+        for route, handler in self._service.handlers().items():
             app.add_api_route(route, self._endpoint(handler), methods=["POST"])
 
         @app.exception_handler(HTTPException)
@@ -114,14 +115,14 @@ class PolicyServer:
     def _endpoint(self, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             try:
-                self._admit(request)
+                self._check_headers(request)
                 body, session = await request.body(), request.headers.get(batched.SESSION_HEADER, "")
                 reply = await asyncio.wrap_future(self._worker.submit(handler, body, session))
             except ClientDisconnect:
                 return Response(status_code=400)
-            except Refusal as refusal:
-                challenge = {"www-authenticate": "Bearer"} if refusal.status == 401 else None
-                return JSONResponse({"error": str(refusal)}, refusal.status, challenge)
+            except ProtocolError as error:
+                challenge = {"www-authenticate": "Bearer"} if error.status == 401 else None
+                return JSONResponse({"error": str(error)[:400]}, error.status, challenge)
             except Exception as error:
                 logging.getLogger(__name__).exception("the policy failed on %s", request.scope["path"])
                 return JSONResponse({"error": f"the policy raised {error!r:.400}"}, 500)
@@ -129,29 +130,28 @@ class PolicyServer:
 
         return answer
 
-    def _admit(self, request: Request) -> None:
-        """Judges a request by its headers, before any of its body is read."""
-        headers, served = request.headers, self._host.description
-        # A browser sends Origin with every POST. A page whose name was rebound to loopback also sends its own Host.
+    def _check_headers(self, request: Request) -> None:
+        """Refuses a request whose headers are not allowed, before any of its body is read."""
+        headers, served = request.headers, self._service.description
+        # A browser sends Origin with every POST. After DNS rebinding, Host still has the page's domain name.
         if "origin" in headers:
-            raise Refusal(403, "requests from web pages are refused")
+            raise ProtocolError("requests from web pages are refused", 403)
         if not self._token and not _is_loopback(_host_name(headers.get("host", ""))):
-            raise Refusal(403, "without a token, only localhost and loopback addresses are served")
-        if self._token and not hmac.compare_digest(
-            headers.get("authorization", "").encode(), f"Bearer {self._token}".encode()
-        ):
-            raise Refusal(401, f"the token is missing or wrong; set {batched.TOKEN_VARIABLE} as on the server")
+            raise ProtocolError("without a token, only localhost and loopback addresses are served", 403)
+        authorization = headers.get("authorization", "").encode()
+        if self._token and not hmac.compare_digest(authorization, f"Bearer {self._token}".encode()):
+            raise ProtocolError(f"the token is missing or wrong; set {batched.TOKEN_VARIABLE} as on the server", 401)
         if "transfer-encoding" in headers:
-            raise Refusal(411, "send a Content-Length")
+            raise ProtocolError("send a Content-Length", 411)
         if int(headers.get("content-length", 0)) > served.max_request_bytes:
-            raise Refusal(413, f"a request may hold {served.max_request_bytes >> 20} MiB; see --max-request-mib")
+            raise ProtocolError(f"a request may hold {served.max_request_bytes >> 20} MiB; see --max-request-mib", 413)
         if len(headers.get(batched.SESSION_HEADER, "")) > _MAX_SESSION_LENGTH:
-            raise Refusal(400, f"{batched.SESSION_HEADER} may hold {_MAX_SESSION_LENGTH} characters")
+            raise ProtocolError(f"{batched.SESSION_HEADER} may hold {_MAX_SESSION_LENGTH} characters")
         if headers.get(batched.DIGEST_HEADER, served.digest) != served.digest:
-            raise Refusal(412, "the server now hosts another policy than when this run began")
+            raise ProtocolError("the server now has another policy than when this run began", 412)
 
 
-def _host(policy: str | Path | Policy | ChunkPolicy, config: ServeConfig) -> Host:
+def _make_service(policy: str | Path | Policy | ChunkPolicy, config: ServeConfig) -> PolicyService:
     device, max_request_bytes = open_device(config.device), config.max_request_mib << 20
     if isinstance(policy, str | Path):
         if is_url(policy):
@@ -161,10 +161,10 @@ def _host(policy: str | Path | Policy | ChunkPolicy, config: ServeConfig) -> Hos
     elif config.contract is not None:
         raise InputError("a loaded policy takes no contract; pass the contract to load_policy_file instead")
     if isinstance(policy, ChunkPolicy):
-        return CameraHost(policy, max_request_bytes)
+        return CameraService(policy, max_request_bytes)
     robot = g1() if config.robot is None else Robot(config.robot)
     with error_context(policy.origin or "the policy"):
-        return TrackerHost(policy, robot, device, max_request_bytes)
+        return TrackerService(policy, robot, device, max_request_bytes)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -172,7 +172,7 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"cannot listen at {host}:{port} ({error.strerror}); choose another host or port") from None
-    # Connections inherit this. Without it each reply's body waits 40 ms for its headers to be acknowledged.
+    # Accepted connections inherit this. Without it, each reply's body waits 40 ms for the ACK of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -17,6 +17,8 @@ from tests.support.helpers import STANDING, rows
 pytest.importorskip("fastapi")
 from tests.support.remote_helpers import arena_server, sight
 
+pytestmark = pytest.mark.slow
+
 
 def echo(image, state, seed):
     action = [seed or 0, int(image.sum()), int(image[1, 2, 0]), *state[:37].tolist()]
@@ -64,7 +66,7 @@ def test_a_task_is_played_through_arena_servers_as_in_process():
     stand = encode_actions(pe.g1(), STANDING[None])[0]
 
     def answer(image, state, seed):
-        """Moves an arm by what it sees, feels and was seeded with."""
+        """Moves an arm by amounts that depend on the image, the state and the seed."""
         action = stand.copy()
         action[20:23] += np.float32([image.mean() / 255, state[10], seed % 100 / 300])
         return {"action_chunk": [action.tolist()] * 10}

@@ -26,7 +26,7 @@ def serving(policy, **settings):
 
 
 class Counting(ChunkPolicy):
-    """Its chunk shows all that it was given: the seed, the looks so far, the image, the state and the instruction."""
+    """Returns chunks that encode the seed, the number of calls so far, the image, the state and the instruction."""
 
     digest, repeatable = "c0ffee", True
 
@@ -58,7 +58,7 @@ def sight(slots, seed=0, size=(6, 8), instruction="Touch the märker."):
 
 @contextmanager
 def arena_server(answer):
-    """HumanoidArena's protocol, with none of our code. Yields its URL and the requests that it has had.
+    """Serves HumanoidArena's protocol with none of our code. Yields its URL and the list of received requests.
 
     `answer(image, state, seed)` gives the reply to /infer: a JSON value, or bytes to send as they are.
     """

@@ -1,3 +1,5 @@
+"""The policy server, driven by our client and by plain HTTP requests."""
+
 import base64
 import http.client
 import json
@@ -18,7 +20,7 @@ import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.integrations.remote.batched import TrackerDescription
 from protomotions_eval.integrations.remote.client import connect
-from protomotions_eval.integrations.remote.hosting import TrackerHost
+from protomotions_eval.integrations.remote.handlers import TrackerService
 from protomotions_eval.integrations.remote.link import RemoteError
 from protomotions_eval.model.motions import save_library
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
@@ -28,6 +30,8 @@ from tests.support.helpers import CONTRACT, WIDTH, mixed_clips, mlp_policy, recu
 pytest.importorskip("fastapi")
 from protomotions_eval.workflows.serve import PolicyServer
 from tests.support.remote_helpers import Counting, serving, sight
+
+pytestmark = pytest.mark.slow
 
 TOKEN = "correct-horse-battery-staple"
 
@@ -109,7 +113,7 @@ def test_a_server_that_fails_in_mid_run_gives_an_error_and_no_result(tmp_path):
 def test_a_reply_that_is_larger_than_its_request_calls_for_is_not_read(monkeypatch):
     with serving(mlp_policy()) as url:
         policy = pe.load_policy(url)
-        monkeypatch.setattr(TrackerHost, "_act", lambda *_: {"action": torch.zeros(1, 10**5)})
+        monkeypatch.setattr(TrackerService, "_act", lambda *_: {"action": torch.zeros(1, 10**5)})
         with pytest.raises(RemoteError, match="/v1/act: bad reply: it is over the limit"):
             policy(torch.zeros(1, WIDTH), torch.zeros(1, 0))
         monkeypatch.setattr(TrackerDescription, "model_dump_json", lambda self: " " * 10**6)
@@ -259,8 +263,8 @@ def test_a_body_of_very_many_values_is_refused_before_it_is_parsed(request, monk
     assert reply.status_code == 400 and message in reply.json()["error"]
 
 
-def test_the_limits_leave_room_for_real_requests(camera, tracker):
-    # The largest image that a task renders, with a long instruction, and as many rows as a request may have.
+def test_the_limits_admit_real_requests(camera, tracker):
+    # These are the largest image that a task renders, a long instruction, and the most rows that a request may have.
     seen = sight([0], size=(2048, 2048), instruction="Walk, turn, stop. " * 1000)
     with serving(Counting()) as url:
         assert httpx.post(url + "/infer", json=infer_request(seen), trust_env=False, timeout=60).is_success

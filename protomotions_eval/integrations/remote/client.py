@@ -1,4 +1,4 @@
-"""Trackers and camera policies that run behind a server."""
+"""Clients that make a served tracker or camera policy look like a local one."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from torch import nn
 from motion_lib.errors import InputError
 from protomotions_eval.integrations.remote import arena, batched
 from protomotions_eval.integrations.remote.batched import CameraDescription, TrackerDescription, float_rows
-from protomotions_eval.integrations.remote.link import Link, RemoteError, joined
+from protomotions_eval.integrations.remote.link import Link, checking_reply, concatenate
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.tasks.policy import ChunkPolicy, Sight, check_action_width
 
@@ -20,59 +20,60 @@ def connect(
     timeout: float | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> ChunkPolicy:
-    """The camera policy that these servers host. Envs are shared out among them.
+    """Connects to one or more servers of one camera policy, and divides the envs among them.
 
-    A server of ours takes a batch of envs. Any other is spoken to in HumanoidArena's protocol, which knows one
+    A `PolicyServer` takes a batch of envs. Any other server is addressed in HumanoidArena's protocol, which has one
     episode at a time, so it gets one env.
 
     Args:
-        stateless: Declares that a HumanoidArena server's reply depends on nothing but the request: no history,
-            no ensembling and no seeded noise. It then gets any number of envs, one request after another.
-        timeout: Seconds to wait for a reply. None: `$PROTOMOTIONS_EVAL_TIMEOUT`, or else 120.
-        image_size: The height and width that a HumanoidArena server is sent. None: its camera's 480 x 640.
+        stateless: Declares that a HumanoidArena server's reply depends only on the request, with no history,
+            ensembling or seeded noise. The server then gets any number of envs, one request after another.
+        timeout: Seconds to wait for a reply. The default is `$PROTOMOTIONS_EVAL_TIMEOUT`, or else 120.
+        image_size: The height and width of the images for a HumanoidArena server. The default is 480 x 640.
     """
     links = [Link(url, timeout) for url in ([urls] if isinstance(urls, str) else urls)]
     if not links or len({link.url for link in links}) < len(links):
         raise InputError("give at least one server's URL, and each only once")
-    servers = [_server(link, stateless, image_size or arena.IMAGE_SIZE) for link in links]
-    return servers[0] if len(servers) == 1 else _SeveralServers(servers)
+    servers = [_client(link, stateless, image_size or arena.IMAGE_SIZE) for link in links]
+    return servers[0] if len(servers) == 1 else _MultiServerClient(servers)
 
 
-def _server(link: Link, stateless: bool, image_size: tuple[int, int]) -> ChunkPolicy:
+def _client(link: Link, stateless: bool, image_size: tuple[int, int]) -> ChunkPolicy:
     served = link.describe()
     if served is None:
-        return _ArenaServer(link, stateless, image_size)
+        return _ArenaClient(link, stateless, image_size)
     if not isinstance(served, CameraDescription):
         raise InputError(f"{link.url}: it serves a tracker, not a camera policy; give it to `score`")
-    return _BatchedServer(link, served)
+    return _BatchedClient(link, served)
 
 
-class _BatchedServer(ChunkPolicy):
+class _BatchedClient(ChunkPolicy):
     def __init__(self, link: Link, served: CameraDescription) -> None:
         self._link, self.source, self.digest = link, link.url, served.digest
         self.image_size, self.max_envs, self.repeatable = served.image_size, served.max_envs, served.repeatable
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:
         if len(slots):
-            self._link.post_rows(batched.RESET, {"slots": _longs(slots), "seeds": _longs(seeds)}, lambda rows: {})
+            request = {"slots": torch.as_tensor(slots).long(), "seeds": torch.as_tensor(seeds).long()}
+            self._link.post_rows(batched.RESET, request, lambda rows: {})
 
     def predict(self, sight: Sight) -> torch.Tensor:
         chunk = self._link.post_rows(
             batched.PREDICT,
-            {"slots": _longs(sight.slots), "images": sight.images, "state": sight.state},
+            {"slots": torch.as_tensor(sight.slots).long(), "images": sight.images, "state": sight.state},
             lambda rows: {"chunk": (torch.float32, (rows, "steps", "width"))},
             {"instruction": batched.text_tensor(sight.instruction)},
         )["chunk"]
-        with self._link.reading(batched.PREDICT):
+        with checking_reply(self._link.url + batched.PREDICT):
             check_action_width(chunk.shape[2])
         return chunk
 
 
-class _ArenaServer(ChunkPolicy):
+class _ArenaClient(ChunkPolicy):
     def __init__(self, link: Link, stateless: bool, image_size: tuple[int, int]) -> None:
         self._link, self.source, self.image_size = link, link.url, image_size
         self.max_envs = None if stateless else 1
-        self._reset(None)  # The protocol's probe of readiness.
+        self._reset(None)  # In this protocol, a reset without a seed checks that the server is ready.
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:
         for seed in seeds:
@@ -81,34 +82,35 @@ class _ArenaServer(ChunkPolicy):
     def predict(self, sight: Sight) -> torch.Tensor:
         chunks = []
         for image, state in zip(sight.images, sight.state.tolist(), strict=True):
-            seen = arena.Observation(images=arena.Images(front=arena.Image.of(image.cpu().numpy())), state=state)
-            request = arena.InferRequest(observation=seen, return_chunk=True, task=sight.instruction)
-            reply = self._link.post_json(arena.INFER, request.model_dump_json(), arena.MAX_REPLY_BYTES)
-            with self._link.reading(arena.INFER):
-                chunks.append(arena.parse(arena.InferReply, reply).chunk()[None])
+            images = arena.Images(front=arena.Image.from_pixels(image.cpu().numpy()))
+            observation = arena.Observation(images=images, state=state)
+            request = arena.InferRequest(observation=observation, return_chunk=True, task=sight.instruction)
+            reply = self._link.post(arena.INFER, request.model_dump_json(), arena.MAX_REPLY_BYTES)
+            with checking_reply(self._link.url + arena.INFER):
+                chunks.append(arena.InferReply.parse(reply).chunk()[None])
                 check_action_width(chunks[-1].shape[2])
-        with self._link.reading(arena.INFER):
-            return joined(chunks)
+        with checking_reply(self._link.url + arena.INFER):
+            return concatenate(chunks)
 
     def _reset(self, seed: int | None) -> None:
         request = arena.ResetRequest(seed=seed)
-        reply = self._link.post_json(arena.RESET, request.model_dump_json(exclude_none=True), arena.MAX_REPLY_BYTES)
-        with self._link.reading(arena.RESET):
-            arena.parse(arena.ResetReply, reply)
+        reply = self._link.post(arena.RESET, request.model_dump_json(exclude_none=True), arena.MAX_REPLY_BYTES)
+        with checking_reply(self._link.url + arena.RESET):
+            arena.ResetReply.parse(reply)
 
 
-class _SeveralServers(ChunkPolicy):
-    """Slots take the servers in turn, and the servers work at the same time."""
+class _MultiServerClient(ChunkPolicy):
+    """Assigns slots to the servers round-robin, and queries the servers in parallel."""
 
     def __init__(self, servers: Sequence[ChunkPolicy]) -> None:
         self._servers, first = servers, servers[0]
         self.source = ",".join(it.source for it in servers)
         self.digest, self.image_size = first.digest, first.image_size
         if any((it.digest, it.image_size) != (first.digest, first.image_size) for it in servers):
-            raise InputError(f"{self.source}: these servers host different policies; score each on its own")
+            raise InputError(f"{self.source}: these servers have different policies; score each on its own")
         limits = [it.max_envs for it in servers if it.max_envs is not None]
         self.max_envs = len(servers) * min(limits) if limits else None
-        # Which server an episode meets depends on its slot, and their machines may round differently.
+        # An episode's server depends on its slot, and the servers' machines may round differently.
         self.repeatable = False
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:
@@ -123,25 +125,19 @@ class _SeveralServers(ChunkPolicy):
                 for server, rows, own_slots in shares
             ]
         chunks = [future.result() for future in pending]
-        try:
-            return joined(chunks)[torch.tensor([row for _, rows, _ in shares for row in rows]).argsort()]
-        except InputError as error:
-            raise RemoteError(f"{self.source}: bad reply: {error}; check the servers") from None
+        with checking_reply(self.source):
+            return concatenate(chunks)[torch.tensor([row for _, rows, _ in shares for row in rows]).argsort()]
 
     def _shares(self, slots: Sequence[int]) -> list[tuple[ChunkPolicy, list[int], list[int]]]:
-        """Each server that has any of these slots, with their rows and its own numbers for them."""
+        """Returns (server, rows of `slots`, that server's slot numbers) for each server that has any of the slots."""
         count = len(self._servers)
         rows = [[row for row, slot in enumerate(slots) if slot % count == index] for index in range(count)]
         pairs = zip(self._servers, rows, strict=True)
         return [(server, own, [slots[row] // count for row in own]) for server, own in pairs if own]
 
 
-def _longs(values: Sequence[int]) -> torch.Tensor:
-    return torch.tensor(list(values), dtype=torch.int64)
-
-
 class RemoteTracker(Policy):
-    """Has the contract and the digest of the policy that the server loaded."""
+    """A tracker behind `serve`. It has the contract and the digest of the policy that the server loaded."""
 
     pads_itself = True
 
@@ -150,7 +146,7 @@ class RemoteTracker(Policy):
         served = link.describe()
         if not isinstance(served, TrackerDescription):
             raise InputError(f"{link.url}: it is not a tracker behind `serve`; give a camera policy to `task`")
-        super().__init__(_Requests(link, served), served.contract)
+        super().__init__(_RemoteModule(link, served), served.contract)
         self._url, self._served_digest = link.url, served.digest
 
     @property
@@ -164,8 +160,8 @@ class RemoteTracker(Policy):
         return self._served_digest
 
 
-class _Requests(nn.Module):
-    """On a GPU its copies to the host make it wait, which keeps it out of the step's CUDA graph."""
+class _RemoteModule(nn.Module):
+    """Sends each call to the server. Its copies to the CPU synchronise, so it runs outside the step's CUDA graph."""
 
     def __init__(self, link: Link, served: TrackerDescription) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A client's connection to one server."""
+"""A client's HTTP connection to one policy server."""
 
 import math
 import os
@@ -22,26 +22,23 @@ from protomotions_eval.utils.config import explain
 
 TIMEOUT_VARIABLE = "PROTOMOTIONS_EVAL_TIMEOUT"
 _DEFAULT_TIMEOUT = 120.0  # s
-_MAX_ERROR_BYTES = 2**16  # The rest of a refusal is not read.
-# Below the 5 s after which many servers close an idle connection, so that no request is sent on a closing one.
-_KEEP_ALIVE = 2.0
+_MAX_ERROR_BYTES = 2**16  # No more than this is read of an error reply.
+# Many servers close an idle connection after 5 s. Dropping it sooner keeps requests off a closing connection.
+_KEEP_ALIVE = 2.0  # s
 
 
 class RemoteError(ConnectionError):
-    """A server did not answer, or answered badly. It ends the run, and is never counted against the policy.
-
-    Attributes:
-        status: The HTTP status, if the server refused.
-    """
+    """A policy server did not answer or sent a bad reply. This ends the run, and never counts as a failed episode."""
 
     status: int | None = None
+    """The HTTP status, if the server refused the request."""
 
 
 class Link:
-    """Requests go straight to `url`: through no proxy, and after no redirect."""
+    """An HTTP connection to the server at `url`. It uses no proxy and follows no redirect."""
 
     def __init__(self, url: str, timeout: float | None = None) -> None:
-        self.url, self._timeout = _checked(url), _seconds(timeout)
+        self.url, self._timeout = _checked_url(url), _timeout_seconds(timeout)
         self._http = httpx.Client(
             headers={"accept-encoding": "identity", batched.SESSION_HEADER: secrets.token_hex(16)},
             timeout=self._timeout,
@@ -53,77 +50,67 @@ class Link:
         self._max_request_bytes = 0
 
     def describe(self) -> TrackerDescription | CameraDescription | None:
-        """What a server of ours hosts. None: the server is another's."""
+        """Returns the description of the served policy, or None if the server is not a `PolicyServer`."""
         try:
-            reply = self.post_json(batched.DESCRIBE, "", batched.MAX_DESCRIPTION_BYTES)
+            reply = self.post(batched.DESCRIBE, "", batched.MAX_DESCRIPTION_BYTES)
         except RemoteError as error:
             if error.status in (None, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise
             return None
-        with self.reading(batched.DESCRIBE):
+        with checking_reply(self.url + batched.DESCRIBE):
             description = batched.DESCRIPTION.validate_json(reply)
         self._http.headers[batched.DIGEST_HEADER] = description.digest
         self._max_request_bytes = description.max_request_bytes
         return description
 
-    def post_json(self, route: str, text: str, max_reply_bytes: int) -> bytes:
-        return self._post(route, text.encode(), "application/json", max_reply_bytes)
-
     def post_rows(
         self, route: str, rows: Tensors, reply_layout: Callable[[int], Layout], shared: Tensors | None = None
     ) -> Tensors:
-        """Sends `rows` in as many requests as the server's limit takes, each with `shared`, and joins the replies."""
+        """Splits `rows` into requests that fit the server's size limit, adds `shared` to each, and joins replies."""
         shared, count = shared or {}, len(next(iter(rows.values())))
-        room = self._max_request_bytes - batched.HEADER_BYTES - sum(it.nbytes for it in shared.values())
-        size = min(max(room // max(sum(it[0].nbytes for it in rows.values()), 1), 1), batched.MAX_ROWS)
+        free_bytes = self._max_request_bytes - batched.HEADER_BYTES - sum(it.nbytes for it in shared.values())
+        size = min(max(free_bytes // max(sum(it[0].nbytes for it in rows.values()), 1), 1), batched.MAX_ROWS)
         replies = []
         for start in range(0, count, size):
             request = batched.encode({name: it[start : start + size] for name, it in rows.items()} | shared)
             layout = reply_layout(min(size, count - start))
-            reply = self._post(route, request, "application/octet-stream", batched.max_bytes(layout))
-            with self.reading(route):
+            reply = self.post(route, request, batched.max_bytes(layout))
+            with checking_reply(self.url + route):
                 replies.append(batched.decode(reply, layout))
-        with self.reading(route):
-            return {name: joined([reply[name] for reply in replies]) for name in replies[0]}
+        with checking_reply(self.url + route):
+            return {name: concatenate([reply[name] for reply in replies]) for name in replies[0]}
 
-    @contextmanager
-    def reading(self, route: str) -> Iterator[None]:
-        """Blames the server for what is wrong with its reply."""
-        try:
-            yield
-        except (InputError, ValidationError) as error:
-            problem = explain(error) if isinstance(error, ValidationError) else error
-            raise RemoteError(f"{self.url}{route}: bad reply: {_printable(str(problem))}; check the server") from None
-
-    def _post(self, route: str, body: bytes, media_type: str, max_reply_bytes: int) -> bytes:
-        status, reply = self._exchange(route, body, media_type, max_reply_bytes)
-        # The token goes only to a server that asks for one.
+    def post(self, route: str, body: str | bytes, max_reply_bytes: int) -> bytes:
+        """Sends JSON as `str` or tensors as `bytes`, and returns the reply's body."""
+        status, reply = self._exchange(route, body, max_reply_bytes)
+        # The token is sent only to a server that asks for one.
         token = batched.read_token()
         if status == HTTPStatus.UNAUTHORIZED and token and "authorization" not in self._http.headers:
             self._http.headers["authorization"] = f"Bearer {token}"
-            status, reply = self._exchange(route, body, media_type, max_reply_bytes)
+            status, reply = self._exchange(route, body, max_reply_bytes)
         if status != HTTPStatus.OK:
-            said = reply.decode(errors="replace")
-            said = said.replace(token, "<token>") if token else said
-            error = RemoteError(f"{self.url}{route}: the server answered {status}: {_printable(said)}")
+            message = reply.decode(errors="replace")
+            message = message.replace(token, "<token>") if token else message
+            error = RemoteError(f"{self.url}{route}: the server answered {status}: {_printable(message)}")
             error.status = status
             raise error
         return reply
 
-    def _exchange(self, route: str, body: bytes, media_type: str, max_reply_bytes: int) -> tuple[int, bytes]:
+    def _exchange(self, route: str, body: str | bytes, max_reply_bytes: int) -> tuple[int, bytes]:
         reply, deadline = bytearray(), time.monotonic() + self._timeout
+        headers = {"content-type": "application/json" if isinstance(body, str) else "application/octet-stream"}
         try:
-            with self._http.stream("POST", self.url + route, content=body, headers={"content-type": media_type}) as it:
-                is_refusal, announced = it.status_code != HTTPStatus.OK, int(it.headers.get("content-length", 0))
+            with self._http.stream("POST", self.url + route, content=body, headers=headers) as it:
+                is_error, announced = it.status_code != HTTPStatus.OK, int(it.headers.get("content-length", 0))
                 for part in it.iter_raw():
                     reply += part
-                    if is_refusal and len(reply) > _MAX_ERROR_BYTES:
+                    if is_error and len(reply) > _MAX_ERROR_BYTES:
                         break
-                    if not is_refusal and max(announced, len(reply)) > max_reply_bytes:
+                    if not is_error and max(announced, len(reply)) > max_reply_bytes:
                         problem = f"it is over the limit of {max_reply_bytes:,} bytes"
                         raise RemoteError(f"{self.url}{route}: bad reply: {problem}; check the server")
                     if time.monotonic() > deadline:
-                        raise httpx.ReadTimeout("the reply trickles")
+                        raise httpx.ReadTimeout("the reply arrives too slowly")
                 return it.status_code, bytes(reply)
         except httpx.TimeoutException:
             fix = f"check the server, or set {TIMEOUT_VARIABLE} to more seconds"
@@ -133,15 +120,25 @@ class Link:
             raise RemoteError(f"{self.url}{route}: {problem}; check that the server is running") from None
 
 
-def joined(parts: list[torch.Tensor]) -> torch.Tensor:
-    """The rows of several replies."""
+@contextmanager
+def checking_reply(url: str) -> Iterator[None]:
+    """Turns an error in parsing or checking a reply from `url` into a `RemoteError`."""
+    try:
+        yield
+    except (InputError, ValidationError) as error:
+        problem = explain(error) if isinstance(error, ValidationError) else error
+        raise RemoteError(f"{url}: bad reply: {_printable(str(problem))}; check the server") from None
+
+
+def concatenate(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Concatenates the rows of several replies, which must all have one shape."""
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
         raise InputError(f"its chunks have the shapes {list(min(shapes))} and {list(max(shapes))} in one batch")
     return torch.cat(parts)
 
 
-def _checked(url: str) -> str:
-    """A URL is written to results, so it may hold no secret. One that does is not repeated in the message."""
+def _checked_url(url: str) -> str:
+    """Normalises a URL. Results store it, so one that may hold a secret is refused without being quoted."""
     if re.search(r"[@?#]", url):
         raise InputError(f"a server's URL may hold no user, password or query; put a token in {batched.TOKEN_VARIABLE}")
     try:
@@ -153,7 +150,7 @@ def _checked(url: str) -> str:
     return str(parts).rstrip("/")
 
 
-def _seconds(timeout: float | None) -> float:
+def _timeout_seconds(timeout: float | None) -> float:
     given = os.environ.get(TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT if timeout is None else timeout
     try:
         seconds = float(given)
@@ -165,5 +162,5 @@ def _seconds(timeout: float | None) -> float:
 
 
 def _printable(text: str) -> str:
-    """A server's words, cut short and with nothing that a terminal would obey."""
+    """Truncates a server's text and removes control characters, so that it is safe to print."""
     return "".join(letter if letter.isprintable() else " " for letter in text[:400]).strip()

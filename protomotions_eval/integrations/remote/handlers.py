@@ -1,17 +1,16 @@
-"""What a server does with each request's body, apart from HTTP. One request is handled at a time."""
+"""The server's request handlers, which map request bodies to replies. They must be called one at a time."""
 
 import json
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 
 from motion_lib.errors import InputError
 from protomotions_eval.env.terms import TERMS
 from protomotions_eval.env.tracking import check_contract
-from protomotions_eval.integrations.remote import arena, batched
+from protomotions_eval.integrations.remote import ProtocolError, arena, batched
 from protomotions_eval.integrations.remote.batched import CameraDescription, Tensors, TrackerDescription, float_rows
 from protomotions_eval.model.robot import Robot
 from protomotions_eval.policies.policy import Policy
@@ -19,29 +18,20 @@ from protomotions_eval.runtime.rowwise import ROWS_PER_CALL, fixed_arithmetic, f
 from protomotions_eval.tasks.policy import ChunkPolicy, Sight
 
 Handler = Callable[[bytes, str], bytes | str]
-"""From a request's body and its client's session to the reply: JSON as text, tensors as bytes."""
+"""Maps a request's body and its client's session id to the reply: `str` for JSON, or `bytes` for tensors."""
 
 _ARENA_SESSION = "HumanoidArena"
 _MAX_INSTRUCTION_BYTES = 2**16
 
 
-class Refusal(Exception):
-    """A request that the client has to change, with its HTTP status."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class Host(ABC):
-    """Speaks both protocols for one policy. HumanoidArena's has one episode, whoever calls."""
+class PolicyService(ABC):
+    """Answers both protocols for one policy. In HumanoidArena's protocol, all clients share one episode."""
 
     description: TrackerDescription | CameraDescription
-
-    def __init__(self) -> None:
-        self._queued: deque[list[float]] | None = None
+    _queued_actions: deque[list[float]] | None = None  # It is None until HumanoidArena's first episode starts.
 
     def handlers(self) -> dict[str, Handler]:
+        """Returns the handler of each route."""
         return {
             batched.DESCRIBE: lambda body, session: self.description.model_dump_json(),
             arena.RESET: self._arena_reset,
@@ -49,40 +39,36 @@ class Host(ABC):
         }
 
     @abstractmethod
-    def _start_episode(self, seed: int) -> None: ...
+    def _start_arena_episode(self, seed: int) -> None: ...
 
     @abstractmethod
-    def _chunk(self, request: arena.InferRequest) -> torch.Tensor:
-        """[steps, width]"""
+    def _arena_chunk(self, request: arena.InferRequest) -> torch.Tensor:
+        """Returns the episode's next actions as [steps, width]."""
 
     def _arena_reset(self, body: bytes, session: str) -> str:
-        with _reading():
-            seed = arena.parse(arena.ResetRequest, body).seed or 0
-        self._start_episode(seed & 0xFFFFFFFF)
-        self._queued = deque()
+        self._start_arena_episode((arena.ResetRequest.parse(body).seed or 0) & 0xFFFFFFFF)
+        self._queued_actions = deque()
         return json.dumps({"ok": True})
 
     def _arena_infer(self, body: bytes, session: str) -> str:
-        with _reading():
-            request = arena.parse(arena.InferRequest, body)
-        if self._queued is None:
-            self._start_episode(0)
-            self._queued = deque()
+        request = arena.InferRequest.parse(body)
+        if self._queued_actions is None:
+            self._start_arena_episode(0)
+            self._queued_actions = deque()
         if request.return_chunk:
-            chunk = self._chunk(request).tolist()
+            chunk = self._arena_chunk(request).tolist()
             return json.dumps({"action": chunk[0], "action_chunk": chunk, "chunk_size": len(chunk)})
-        if not self._queued:
-            self._queued.extend(self._chunk(request).tolist())
-        return json.dumps({"action": self._queued.popleft()})
+        if not self._queued_actions:
+            self._queued_actions.extend(self._arena_chunk(request).tolist())
+        return json.dumps({"action": self._queued_actions.popleft()})
 
 
-class TrackerHost(Host):
-    """Calls the tracker on as many rows as the evaluator would on this device, so that it rounds alike."""
+class TrackerService(PolicyService):
+    """Serves a tracker. It uses the evaluator's batch size for the device, so that the rounding is the same."""
 
     description: TrackerDescription
 
     def __init__(self, policy: Policy, robot: Robot, device: torch.device, max_request_bytes: int) -> None:
-        super().__init__()
         check_contract(policy.contract, robot)
         if own := [term.name for term in policy.contract.terms if term.function is not None]:
             raise InputError(f"its observation term {own[0]!r} is a Python function, which a client cannot be sent")
@@ -114,8 +100,8 @@ class TrackerHost(Host):
     def handlers(self) -> dict[str, Handler]:
         noise = float_rows(noise=self._policy.noise_size)
         return super().handlers() | {
-            batched.ACT: lambda body, session: batched.encode(self._act(_decoded(body, self._inputs))),
-            batched.INITIAL_CONTEXT: lambda body, session: batched.encode(self._initial(_decoded(body, noise))),
+            batched.ACT: lambda body, session: batched.encode(self._act(batched.decode(body, self._inputs))),
+            batched.INITIAL_CONTEXT: lambda body, session: batched.encode(self._initial(batched.decode(body, noise))),
         }
 
     def _act(self, request: Tensors) -> Tensors:
@@ -133,28 +119,25 @@ class TrackerHost(Host):
             results = [function(*(tensor[rows].to(self._device) for tensor in inputs)) for rows in blocks]
         return [torch.cat(parts)[: len(inputs[0])].float() for parts in zip(*results, strict=True)]
 
-    def _start_episode(self, seed: int) -> None:
+    def _start_arena_episode(self, seed: int) -> None:
         noise = torch.randn(1, self._policy.noise_size, generator=torch.Generator().manual_seed(seed))
         self._context = self._initial({"noise": noise})["context"]
 
-    def _chunk(self, request: arena.InferRequest) -> torch.Tensor:
+    def _arena_chunk(self, request: arena.InferRequest) -> torch.Tensor:
         inputs = {"observation": torch.tensor([request.observation.state]), "context": self._context}
-        with _reading():
-            batched.check_layout(inputs, self._inputs)
-        action, self._context = self._act(inputs).values()
+        action, self._context = self._act(batched.checked(inputs, self._inputs)).values()
         return action
 
 
-class CameraHost(Host):
-    """Gives each client's episodes slots of their own. When there is none left, the longest idle episode loses its."""
+class CameraService(PolicyService):
+    """Serves a camera policy. Each episode has a slot; if none is free, the least recently used one is reassigned."""
 
     description: CameraDescription
 
     def __init__(self, policy: ChunkPolicy, max_request_bytes: int) -> None:
-        super().__init__()
         if policy.privileged:
             raise InputError(f"{policy.source or 'the policy'} reads the simulator's true state, which no client sends")
-        self._policy, self._layout = policy, batched.sight_layout(policy.image_size)
+        self._policy, self._layout = policy, batched.predict_layout(policy.image_size)
         self._slots: OrderedDict[tuple[str, int], int] = OrderedDict()
         self.description = CameraDescription(
             digest=policy.digest,
@@ -168,28 +151,26 @@ class CameraHost(Host):
         return super().handlers() | {batched.RESET: self._batched_reset, batched.PREDICT: self._batched_predict}
 
     def _batched_reset(self, body: bytes, session: str) -> bytes:
-        request = _decoded(body, batched.RESET_LAYOUT)
+        request = batched.decode(body, batched.RESET_LAYOUT)
         self._reset(session, request["slots"].tolist(), request["seeds"].tolist())
         return batched.encode({})
 
     def _batched_predict(self, body: bytes, session: str) -> bytes:
-        return batched.encode({"chunk": self._predict(session, _decoded(body, self._layout))})
+        return batched.encode({"chunk": self._predict(session, batched.decode(body, self._layout))})
 
-    def _start_episode(self, seed: int) -> None:
+    def _start_arena_episode(self, seed: int) -> None:
         self._reset(_ARENA_SESSION, [0], [seed])
 
-    def _chunk(self, request: arena.InferRequest) -> torch.Tensor:
+    def _arena_chunk(self, request: arena.InferRequest) -> torch.Tensor:
         if request.observation.images.front is None:
-            raise Refusal(400, "observation.images.front is missing")
-        with _reading():
-            sight = {
-                "slots": torch.zeros(1, dtype=torch.int64),
-                "images": request.observation.images.front.pixels()[None],
-                "state": torch.tensor([request.observation.state]),
-                "instruction": batched.text_tensor(request.task or ""),
-            }
-            batched.check_layout(sight, self._layout)
-        return self._predict(_ARENA_SESSION, sight)[0]
+            raise ProtocolError("observation.images.front is missing")
+        inputs = {
+            "slots": torch.zeros(1, dtype=torch.int64),
+            "images": request.observation.images.front.pixels()[None],
+            "state": torch.tensor([request.observation.state]),
+            "instruction": batched.text_tensor(request.task or ""),
+        }
+        return self._predict(_ARENA_SESSION, batched.checked(inputs, self._layout))[0]
 
     def _reset(self, session: str, slots: list[int], seeds: list[int]) -> None:
         self._check_distinct(slots)
@@ -206,29 +187,15 @@ class CameraHost(Host):
         slots = request["slots"].tolist()
         self._check_distinct(slots)
         if len(request["instruction"]) > _MAX_INSTRUCTION_BYTES:  # The policy would tokenize it once for each row.
-            raise Refusal(400, f"an instruction may hold {_MAX_INSTRUCTION_BYTES >> 10} KiB")
+            raise ProtocolError(f"an instruction may hold {_MAX_INSTRUCTION_BYTES >> 10} KiB")
         for slot in slots:
             if (session, slot) not in self._slots:
-                raise Refusal(409, f"slot {slot} has no episode: it was never reset, or another client took its place")
+                raise ProtocolError(f"slot {slot} has no episode: it was never reset, or another client took it", 409)
             self._slots.move_to_end((session, slot))
-        own_slots, instruction = [self._slots[session, slot] for slot in slots], batched.text_of(request["instruction"])
-        chunk = self._policy.predict(Sight(own_slots, request["images"], request["state"], instruction))
+        own_slots, text = [self._slots[session, slot] for slot in slots], batched.tensor_text(request["instruction"])
+        chunk = self._policy.predict(Sight(own_slots, request["images"], request["state"], text))
         return torch.as_tensor(chunk).detach().float()
 
     def _check_distinct(self, slots: list[int]) -> None:
         if len(set(slots)) < len(slots) or len(slots) > self.description.max_envs:
-            raise Refusal(400, f"expected distinct slots, at most {self.description.max_envs:,}")
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    """Blames the client for what is wrong with its request."""
-    try:
-        yield
-    except InputError as error:
-        raise Refusal(400, str(error)[:400]) from None
-
-
-def _decoded(body: bytes, layout: batched.Layout) -> Tensors:
-    with _reading():
-        return batched.decode(body, layout)
+            raise ProtocolError(f"expected distinct slots, at most {self.description.max_envs:,}")
