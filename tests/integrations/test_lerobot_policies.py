@@ -1,3 +1,5 @@
+"""LeRobot checkpoints as camera policies, compared with LeRobot's own `select_action`."""
+
 import json
 import shutil
 
@@ -15,6 +17,8 @@ from torchvision.transforms import v2
 
 from tests.support.lerobot_writers import save_checkpoint, select_action
 from tests.support.remote_helpers import serving, sight
+
+pytestmark = pytest.mark.slow
 
 SIZE = 32, 48
 
@@ -80,9 +84,9 @@ def test_arenas_resize_and_pad_are_applied_and_augmentation_is_not(tmp_path):
     training.write_text(json.dumps({"dataset": {"image_transforms": {"enable": True, "tfs": tfs}}}))
     policy, seen = load_lerobot(tmp_path, "cpu"), sight([0], size=(480, 640))
     seen.images[:, :200, :300] //= 4
-    framed = v2.Pad([0, 2, 0, 6])(v2.Resize([24, 32])(floats(seen.images[0])))
+    transformed = v2.Pad([0, 2, 0, 6])(v2.Resize([24, 32])(floats(seen.images[0])))
     assert policy.image_size == (480, 640)
-    expected = select_action(parts, (255 * framed).round() / 255, seen.state[0])
+    expected = select_action(parts, (255 * transformed).round() / 255, seen.state[0])
     torch.testing.assert_close(policy.predict(seen)[0, 0], expected)
     edit(training, lambda it: it["dataset"]["image_transforms"].update(enable=False))
     assert load_lerobot(tmp_path, "cpu").image_size == (32, 32)

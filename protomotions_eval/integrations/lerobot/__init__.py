@@ -1,4 +1,4 @@
-"""LeRobot's policies and datasets. The package itself is imported only inside `importing_lerobot`."""
+"""LeRobot's policies and datasets. LeRobot is an optional dependency, so it is imported inside functions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from motion_lib.errors import InputError
 
 IMAGE, STATE, ACTION = "observation.images.front", "observation.state", "action"
-"""HumanoidArena's keys, in datasets and in policies."""
+"""The feature keys that HumanoidArena uses in datasets and policies."""
 
 
 @contextmanager
 def importing_lerobot() -> Iterator[None]:
+    """Turns a failure to import LeRobot into an `InputError` that says how to install it."""
     try:
         yield
     except ImportError as error:
@@ -18,15 +19,3 @@ def importing_lerobot() -> Iterator[None]:
         if (error.name or "").startswith("transformers"):  # Isaac Lab pins a release that LeRobot cannot import.
             fix = "run pip install 'lerobot[transformers-dep]', or use `serve` from an environment of its own"
         raise InputError(f"LeRobot cannot be imported ({' '.join(str(error).split())}); {fix}") from None
-
-
-@contextmanager
-def offline() -> Iterator[None]:
-    """What is asked of the Hugging Face Hub comes from its cache on disk, or not at all."""
-    from huggingface_hub import constants
-
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before

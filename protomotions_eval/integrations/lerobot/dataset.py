@@ -1,7 +1,7 @@
-"""Writing a LeRobotDataset, with LeRobot's own writer."""
+"""Writes recorded episodes as a LeRobotDataset, using LeRobot's own writer."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,24 +18,24 @@ G1 = "unitree_g1"
 """The robot's type, as LeRobot calls it."""
 
 _SUCCESS = "next.success"
-_MIN_VIDEO_SIDE = 32  # Below it, LeRobot's AV1 encoder kills the process.
+_MIN_VIDEO_SIDE = 32  # LeRobot's AV1 encoder kills the process on smaller images.
 
 Feature = dict[str, Any]
+Features = dict[str, Feature]
 
 
 class DatasetEpisode(NamedTuple):
-    """One episode."""
-
     task: str
     success: bool
     actions: np.ndarray
     columns: Mapping[str, Iterable[np.ndarray]]
-    """Each other feature's value at each step."""
+    """The values, step by step, of each feature other than the action."""
 
 
 class Recorded(NamedTuple):
+    """The result of all episodes that were played, and the numbers of episodes and frames that the dataset kept."""
+
     result: Result
-    """Of all that was played, kept or not."""
     episodes: int
     frames: int
 
@@ -51,37 +51,39 @@ def pictures(size: tuple[int, int], video: bool) -> Feature:
 
 
 class DatasetDraft:
-    """A dataset in the making. LeRobot takes one episode at a time, so a batch's rows wait on disk."""
+    """Builds a dataset in a scratch folder. LeRobot takes one episode at a time, so steps are buffered on disk."""
 
     def __init__(self, scratch: Path, out: Path) -> None:
         self._scratch, self._out = scratch, out
 
     def hold(self, job: int, rows: np.ndarray, is_start: bool = True) -> None:
-        """Adds float32 rows to an episode. An episode that starts again loses its earlier ones."""
+        """Appends float32 rows to a job's buffer. With `is_start`, they replace its earlier rows."""
         with (self._scratch / str(job)).open("wb" if is_start else "ab") as file:
             file.write(rows.tobytes())
 
     def release(self, job: int, widths: Sequence[int]) -> list[np.ndarray]:
-        """An episode's rows, up to the first that is not finite, as arrays [steps, width]."""
+        """Removes a job's buffer, and returns its rows before the first non-finite one as arrays [steps, width]."""
         file = self._scratch / str(job)
         rows = np.fromfile(file, np.float32).reshape(-1, sum(widths))
         file.unlink()
         return np.hsplit(rows[np.logical_and.accumulate(np.isfinite(rows).all(axis=1))], np.cumsum(widths)[:-1])
 
     def publish(
-        self, takes: Iterable[DatasetEpisode], features: dict[str, Feature], fps: int, robot_type: str, result: Result
+        self, episodes: Iterable[DatasetEpisode], features: Features, fps: int, robot_type: str, result: Result
     ) -> Recorded:
-        """Writes the dataset, and only then gives it its name."""
+        """Writes the dataset, and moves it to the output folder once it is complete."""
+        import datasets
         from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
         features, root = features | {_SUCCESS: {"dtype": "bool", "shape": (1,), "names": None}}, self._scratch / "new"
         dataset = LeRobotDataset.create("local/recording", fps, features, root, robot_type, video_backend="pyav")
-        try:
-            with _no_progress_bars():
-                for take in takes:
-                    _add(dataset, take)
-        finally:
-            dataset.finalize()
+        with ExitStack() as cleanup:
+            cleanup.callback(dataset.finalize)
+            if datasets.is_progress_bar_enabled():  # LeRobot's writer would draw a bar for each episode.
+                datasets.disable_progress_bars()
+                cleanup.callback(datasets.enable_progress_bars)
+            for episode in episodes:
+                _add_episode(dataset, episode)
         if not dataset.meta.total_episodes:
             raise InputError("no episode succeeded, so there is nothing to record; pass --keep-failures to keep all")
         save_result(result, root / "result")
@@ -91,7 +93,7 @@ class DatasetDraft:
 
 @contextmanager
 def drafting(out: str | Path) -> Iterator[DatasetDraft]:
-    """Finds out before a long run whether it can be written. Whatever goes wrong, no part of a dataset is left."""
+    """Checks before a long run that a dataset can be written to `out`. After an error, no partial dataset is left."""
     out = user_path(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out}: it exists, and a dataset replaces nothing; choose a new folder")
@@ -103,23 +105,9 @@ def drafting(out: str | Path) -> Iterator[DatasetDraft]:
         yield DatasetDraft(scratch, out)
 
 
-def _add(dataset: Any, take: DatasetEpisode) -> None:
-    successes = take.success & (np.arange(len(take.actions))[::-1, None] == 0)
-    columns = {**take.columns, ACTION: take.actions, _SUCCESS: successes}
+def _add_episode(dataset: Any, episode: DatasetEpisode) -> None:
+    successes = episode.success & (np.arange(len(episode.actions))[::-1, None] == 0)  # Only the last step can be True.
+    columns = {**episode.columns, ACTION: episode.actions, _SUCCESS: successes}
     for values in zip(*columns.values(), strict=True):
-        dataset.add_frame(dict(zip(columns, values, strict=True)) | {"task": take.task})
+        dataset.add_frame(dict(zip(columns, values, strict=True)) | {"task": episode.task})
     dataset.save_episode()
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    """The writer would draw one for each episode."""
-    import datasets
-
-    was_on = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if was_on:
-            datasets.enable_progress_bars()
