@@ -1,4 +1,4 @@
-"""Our own networks, and the checkpoints that store them."""
+"""The tracker networks that `train` builds, and the checkpoint format that stores them."""
 
 import json
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from torch import nn
 
 from motion_lib.errors import InputError
 from protomotions_eval.model.contract import Contract
-from protomotions_eval.policies.policy import Policy
+from protomotions_eval.policies.policy import ContextModule, Policy
 from protomotions_eval.runtime.state import State, section
 from protomotions_eval.utils.config import CommaSeparated, Config
 
@@ -30,13 +30,13 @@ class NetworkConfig(Config):
     kind: Literal["mlp", "recurrent"] = "mlp"
     hidden: Annotated[tuple[_Width, ...], CommaSeparated] = Field((512, 256, 128), max_length=16)
     memory_size: _Width = 128
-    """For `recurrent`: the width of its GRU."""
+    """The width of a recurrent network's GRU."""
     latent_size: _Width = 16
-    """For `recurrent`: the width of the noise that it draws once an episode, as MaskedMimic does."""
+    """The width of the noise that a recurrent network draws once per episode, as MaskedMimic does."""
 
 
 class Normalizer(nn.Module):
-    """Standardises observations. Only `absorb` changes it, whatever the train/eval flag says."""
+    """Standardises observations. Only `absorb` updates the statistics, in train mode and in eval mode alike."""
 
     mean: torch.Tensor
     variance: torch.Tensor
@@ -52,7 +52,7 @@ class Normalizer(nn.Module):
         return ((observation - self.mean) / (self.variance.sqrt() + 0.01)).clamp(-10, 10)
 
     def absorb(self, mean: torch.Tensor, variance: torch.Tensor, count: int) -> None:
-        """Pools a batch's moments with those seen so far, in place."""
+        """Updates the running mean and variance in place with those of a batch of `count` observations."""
         self.count += count
         share, shift = (count / self.count).float(), mean - self.mean
         self.variance += share * (variance - self.variance + (1 - share) * shift.square())
@@ -74,8 +74,8 @@ class MlpTracker(nn.Module):
         return self.head(self.normalizer(observation))
 
 
-class RecurrentTracker(nn.Module):
-    """Its context is the episode's latent followed by the GRU's memory."""
+class RecurrentTracker(ContextModule):
+    """A GRU tracker. Its context is the episode's latent followed by the GRU's hidden state."""
 
     def __init__(self, config: NetworkConfig, observation_size: int, joints: int) -> None:
         super().__init__()
@@ -83,9 +83,6 @@ class RecurrentTracker(nn.Module):
         self.normalizer = Normalizer(observation_size)
         self.cell = nn.GRUCell(observation_size, config.memory_size)
         self.head = mlp(observation_size + self.context_size, *config.hidden, joints)
-
-    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
-        return nn.functional.pad(noise, (0, self.context_size - self.noise_size))
 
     def forward(self, observation: torch.Tensor, context: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         observation = self.normalizer(observation)
@@ -112,7 +109,7 @@ class Header(Config):
 class Checkpoint:
     header: Header
     tensors: State
-    """The tracker's are under `model.policy.module.`; the rest are the trainer's."""
+    """The tracker's tensors are under `model.policy.module.`, and all others belong to the trainer."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -134,7 +131,7 @@ class Checkpoint:
         return safetensors.torch.save(tensors, {_HEADER_KEY: self.header.model_dump_json()})
 
     def policy(self) -> Policy:
-        # On the meta device, so that sizes in a header allocate nothing and no random number is drawn.
+        # On the meta device, the header's sizes allocate no memory and no random number is drawn.
         with torch.device("meta"):
             tracker = make_tracker(self.header.network, self.header.observation_size, self.header.joints)
         try:

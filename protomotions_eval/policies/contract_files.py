@@ -1,4 +1,4 @@
-"""Contracts by name, from a YAML file, or from a training run's folder."""
+"""Loads contracts by name, from a YAML file, or from a training run's folder."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from protomotions_eval.policies.policy import IN_PYTHON
 from protomotions_eval.policies.run_params import contract_from_deploy, contract_from_params, with_run_settings
 
 BUILT_IN = {file.stem: file for file in sorted(Path(__file__).with_name("contracts").glob("*.yaml"))}
-# deploy.yaml goes first: it states the joint order, which env.yaml leaves to the simulator.
+# deploy.yaml is preferred because it states the joint order, which env.yaml leaves to the simulator.
 _RUN_FILES = ("deploy.yaml", "params/deploy.yaml", "env.yaml", "params/env.yaml")
 
 _FIX = (
@@ -25,41 +25,36 @@ _FIX = (
 class SourcedContract(NamedTuple):
     contract: Contract
     source: str
-    """Where it came from, as `Policy.contract_source` says it."""
+    """Where the contract came from, as in `Policy.contract_source`."""
     has_exported_gains: bool = False
-    """Whether another project's exporter listed the gains. Those are checked, and a user's are taken as they are."""
+    """Whether another project's exporter wrote the gains. Such gains are checked; a user's gains are not."""
 
 
-# A policy's own contract is read only if it is needed, so that a user's can stand in for one that would be refused.
+# A policy's own contract is read lazily, so that a user's contract can replace one that would be refused.
 OwnContract = Callable[[], SourcedContract]
 
 
 def load_contract(source: str | Path, own: Callable[[], Contract] | None = None) -> Contract:
-    """Opens a built-in contract's name, a contract file, a run's folder, or its `env.yaml` or `deploy.yaml`.
+    """Loads a contract from a built-in name, a contract file, a run's folder, or its `env.yaml` or `deploy.yaml`.
 
     Args:
-        own: Gives the contract that a file with neither `observations` nor `extends` amends.
+        own: Returns the policy's own contract. A file with neither `observations` nor `extends` amends that one.
     """
-    return _checked(_read(source, None if own is None else lambda: SourcedContract(own(), IN_PYTHON))).contract
+    found = _read(source, None if own is None else lambda: SourcedContract(own(), IN_PYTHON))
+    return _check_gains(found).contract
 
 
 def choose_contract(given: Contract | str | Path | None, own: OwnContract) -> SourcedContract:
-    """The contract that the user gave, which may amend the policy's own, or else the policy's own."""
+    """Returns the contract that the user gave, which may amend the policy's own, or else the policy's own."""
     if isinstance(given, Contract):
         return SourcedContract(given, IN_PYTHON)
-    return _checked(own() if given is None else _read(given, own))
+    return _check_gains(own() if given is None else _read(given, own))
 
 
 def contract_of_run(folder: Path) -> SourcedContract | None:
-    """None if the folder holds none of a run's files."""
+    """Returns the contract in a run's folder, or None if the folder has none of a run's files."""
     name = next((name for name in _RUN_FILES if (folder / name).is_file()), None)
     return None if name is None else _read(folder / name)._replace(source=f"the run's {name}")
-
-
-def _checked(found: SourcedContract) -> SourcedContract:
-    if found.has_exported_gains:
-        check_gains(found.contract, found.source)
-    return found
 
 
 def _read(source: str | Path, own: OwnContract | None = None) -> SourcedContract:
@@ -94,16 +89,16 @@ def _read(source: str | Path, own: OwnContract | None = None) -> SourcedContract
 
 
 def _params_of(file: Path) -> Path:
-    """The folder with the `agent.yaml` that belongs to a run's `env.yaml` or `deploy.yaml`, which may be a link."""
+    """Finds the folder of the `agent.yaml` that belongs to an `env.yaml` or `deploy.yaml`, which may be a link."""
     folders = (folder for name in link_chain(file) for folder in (name.parent, name.parent / "params"))
     return next((folder for folder in folders if (folder / "agent.yaml").is_file()), file.parent)
 
 
-def check_gains(contract: Contract, source: str) -> None:
-    """Refuses gains that no tracker was trained with. `source` says where they were read."""
-    names = contract.joint_names
-    if not isinstance(names, tuple):
-        return
+def _check_gains(found: SourcedContract) -> SourcedContract:
+    """Returns `found`, or raises if its exported gains are placeholders or are in the wrong order."""
+    contract, source, has_exported_gains = found
+    if not has_exported_gains or not isinstance(names := contract.joint_names, tuple):
+        return found
     stiffness, damping = (_by_joint(gain, names) for gain in (contract.stiffness, contract.damping))
     # Where the trainer computes the torques itself, exporters list the gains of the simulator's plain motors:
     # 1 and -0 in mjlab, and 0 and 0 in Isaac Lab.
@@ -119,19 +114,20 @@ def check_gains(contract: Contract, source: str) -> None:
                 f"the {setting} in {source} is not in the order of the joints: {sides}. Some releases of mjlab "
                 f"listed the gains in the order of the actuators; {_FIX}"
             )
+    return found
 
 
 def _by_joint(gain: object, names: tuple[str, ...]) -> dict[str, float]:
-    """Empty unless the gain is one number, or a list with one for each joint."""
+    """Maps joint names to gains. The result is empty unless `gain` is one number or has one for each joint."""
     values = (gain,) * len(names) if isinstance(gain, float) else gain
     return dict(zip(names, values, strict=True)) if isinstance(values, tuple) and len(values) == len(names) else {}
 
 
 def _misplaced_pair(values: dict[str, float]) -> tuple[str, str] | None:
-    """A left and a right joint that show the list to be a symmetric robot's in another order, or None.
+    """Returns a left and a right joint that show a symmetric robot's gains to be permuted, or None.
 
-    The values of such a list pair up, apart from those of the joints in the middle, and yet many mirrored joints
-    differ. Randomised gains do not pair up, and one limb that was weakened on purpose changes too few joints.
+    In a permuted list, all values but those of the central joints occur in pairs, and yet many mirrored joints differ.
+    Randomised gains do not occur in pairs, and one deliberately weakened limb changes too few joints.
     """
     mirrored = ((name, name.replace("left", "right").replace("Left", "Right")) for name in values)
     pairs = [(left, right) for left, right in mirrored if right != left and right in values]

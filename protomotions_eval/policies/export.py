@@ -1,4 +1,4 @@
-"""Our checkpoints as ONNX files that carry their contract, and the way back."""
+"""Exports our checkpoints as ONNX files that carry their contract, and reads those files."""
 
 import io
 import json
@@ -16,6 +16,7 @@ from protomotions_eval.model.contract import Contract
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 from protomotions_eval.policies.foreign_yaml import known_layout
 from protomotions_eval.policies.onnx_module import OnnxModule
+from protomotions_eval.policies.policy import ContextModule
 from protomotions_eval.utils.config import Config
 from protomotions_eval.utils.files import write_atomically
 from protomotions_eval.utils.ownership import refuse_foreign
@@ -32,7 +33,10 @@ class _Metadata(Config):
 
 
 def export_policy(checkpoint: str | Path, out: str | Path) -> None:
-    """Writes a graph from `obs` to `actions`, for any batch. A recurrent one also maps `context` to `next_context`."""
+    """Exports a checkpoint that `train` wrote as an ONNX file with its contract in the metadata.
+
+    The graph maps `obs` to `actions` for any batch size. A recurrent one also maps `context` to `next_context`.
+    """
     checkpoint, out = user_path(checkpoint), user_path(out)
     if checkpoint.suffix.lower() != SUFFIX:
         raise InputError(f"{checkpoint}: expected a {SUFFIX} file that `train` wrote")
@@ -46,7 +50,7 @@ def export_policy(checkpoint: str | Path, out: str | Path) -> None:
     example = tuple(torch.zeros(1, width) for width in (saved.header.observation_size, policy.context_size) if width)
     inputs, outputs = _INPUTS[: len(example)], _OUTPUTS[: len(example)]
     graph = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # They recommend the exporter that needs onnxscript.
+    with warnings.catch_warnings(action="ignore"):  # torch warns in favour of an exporter that needs onnxscript.
         torch.onnx.export(
             policy.module,
             example,
@@ -66,18 +70,15 @@ def export_policy(checkpoint: str | Path, out: str | Path) -> None:
 def read_export(model: onnx.ModelProto, metadata: str) -> tuple[nn.Module, Contract]:
     with known_layout("an export of ours"):
         described = _Metadata.load(overrides=json.loads(metadata))
-        module = _WithContext(model, described) if described.context_size else OnnxModule(model)
+        module = _RecurrentExport(model, described) if described.context_size else OnnxModule(model)
     return module, described.contract
 
 
-class _WithContext(nn.Module):
+class _RecurrentExport(ContextModule):
     def __init__(self, model: onnx.ModelProto, described: _Metadata) -> None:
         super().__init__()
         self.graph = OnnxModule(model, _INPUTS, _OUTPUTS)
         self.context_size, self.noise_size = described.context_size, described.noise_size
-
-    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
-        return nn.functional.pad(noise, (0, self.context_size - self.noise_size))
 
     def forward(self, observation: torch.Tensor, context: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         outputs = self.graph(torch.cat([observation, context], dim=1))

@@ -1,4 +1,4 @@
-"""Settings that other trainers wrote. Their YAML is full of Python tags, which are read as plain data."""
+"""Helpers for reading other trainers' settings. Python tags in their YAML are read as plain data."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,15 +13,15 @@ from motion_lib.yaml_files import load_yaml
 
 Settings = dict[str, Any]
 
-OUT_OF_REACH = 100
-"""A bound on actions, targets or observations that is this wide stands for none."""
+UNBOUNDED = 100
+"""A bound on actions, targets or observations that is at least this large is treated as no bound."""
 
 _MAX_BYTES = 2**20
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def read_settings(file: Path) -> Settings:
-    """Errors do not name the file."""
+    """Reads a YAML mapping. The caller adds the file's name to errors."""
     if file.stat().st_size > _MAX_BYTES:
         raise InputError(f"settings may hold {_MAX_BYTES >> 20} MiB; give a YAML file")
     settings = load_yaml(file.read_bytes(), typed=True)
@@ -31,9 +31,9 @@ def read_settings(file: Path) -> Settings:
 
 
 def has_key(file: Path, key: str) -> bool:
-    """Whether the file exists and has this key at its top level.
+    """Returns whether the file exists and has this key at its top level.
 
-    The file is not parsed, because an `env.yaml` or `deploy.yaml` may be some other tool's, such as conda's.
+    The file is not parsed, because an `env.yaml` or `deploy.yaml` may belong to another tool, such as conda.
     """
     if not file.is_file():
         return False
@@ -42,7 +42,7 @@ def has_key(file: Path, key: str) -> bool:
 
 
 def finite_clip(bounds: Sequence[float] | None) -> list[float] | None:
-    """A term's `[low, high]` without infinities, which a contract cannot hold. None if it clips nothing."""
+    """Returns `[low, high]` without infinities, which a contract cannot hold, or None if it clips nothing."""
     if bounds is None:
         return None
     finite = np.clip(bounds, -_FLOAT32_MAX, _FLOAT32_MAX)
@@ -51,7 +51,7 @@ def finite_clip(bounds: Sequence[float] | None) -> list[float] | None:
 
 @contextmanager
 def known_layout(name: str) -> Iterator[None]:
-    """Makes an input error of a failure to find one's way through another project's settings."""
+    """Turns a missing key or a wrong type in another project's settings into an `InputError`."""
     try:
         yield
     except InputError:
@@ -67,6 +67,6 @@ def refuse_if(condition: Any, setting: str) -> None:
 
 
 def refuse_others(settings: Settings, known: set[str], owner: str) -> None:
-    """Refuses a setting that is switched on and that the caller would ignore."""
+    """Refuses any enabled setting that is not in `known`, since the caller would ignore it."""
     for key, value in settings.items():
         refuse_if(value and key not in known, f"{key} of {owner}")

@@ -1,4 +1,4 @@
-"""From a file to a policy."""
+"""Detects the format of a policy's file, and loads its module and its contract."""
 
 import re
 from collections.abc import Callable
@@ -11,14 +11,8 @@ from motion_lib.errors import InputError, error_context
 from motion_lib.formats.onnx import load_model, metadata, weight_files
 from motion_lib.paths import link_chain, user_path
 from protomotions_eval.model.contract import Contract
-from protomotions_eval.policies import checkpoint, export, pipeline
-from protomotions_eval.policies.contract_files import (
-    BUILT_IN,
-    OwnContract,
-    SourcedContract,
-    choose_contract,
-    contract_of_run,
-)
+from protomotions_eval.policies import checkpoint, contract_files, export, pipeline
+from protomotions_eval.policies.contract_files import OwnContract, SourcedContract, choose_contract
 from protomotions_eval.policies.onnx_contract import completed_by_run, contract_from_holosoma, contract_from_metadata
 from protomotions_eval.policies.onnx_module import OnnxModule
 from protomotions_eval.policies.policy import Policy
@@ -64,7 +58,7 @@ def _check_is_file(path: Path) -> None:
 
 
 def _run_folders(path: Path) -> list[Path]:
-    """The folders that may hold the files of a policy's run. If the policy is a link, its target's come first."""
+    """Lists the folders that may hold the run's files. If the policy is a link, its target's folders come first."""
     folders: dict[Path, Path] = {}
     for name in reversed(link_chain(path.absolute())):
         for folder in (name.parent, name.parent.resolve()):
@@ -75,10 +69,10 @@ def _run_folders(path: Path) -> list[Path]:
 
 
 def _from_run(path: Path, read: Callable[[Path], SourcedContract | None]) -> SourcedContract | None:
-    """The contract that `read` finds in the policy's run folders, which must agree. None if it finds none.
+    """Returns the contract that `read` finds in the policy's run folders, or None. All that it finds must agree.
 
-    The files beside a link may be a user's corrections of its target's, or may belong to another run altogether.
-    Nothing shows which, so neither side takes precedence.
+    The files beside a link may correct those beside its target, or may belong to another run. There is no way to tell
+    which, so neither takes precedence.
     """
     found = [(run, it) for run in _run_folders(path) if (it := read(run)) is not None]
     if not found:
@@ -102,10 +96,10 @@ def _with_activation(contract: Contract, path: Path) -> Contract:
 
 
 def _contract_of_run(path: Path) -> SourcedContract:
-    if (found := _from_run(path, contract_of_run)) is None:
+    if (found := _from_run(path, contract_files.contract_of_run)) is None:
         raise InputError(
             "neither it nor a params/ or deploy.yaml beside it says what it observes; "
-            f"pass --contract with a YAML file or one of {', '.join(BUILT_IN)}"
+            f"pass --contract with a YAML file or one of {', '.join(contract_files.BUILT_IN)}"
         )
     return found
 

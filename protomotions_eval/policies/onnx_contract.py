@@ -1,4 +1,4 @@
-"""The contract in the metadata of an export of mjlab, BeyondMimic or holosoma."""
+"""Reads the contract from the metadata of an ONNX export of mjlab, BeyondMimic or holosoma."""
 
 import json
 import re
@@ -12,23 +12,9 @@ from motion_lib.formats.onnx import HOLOSOMA_BODY, holosoma_body
 from protomotions_eval.model.contract import Contract, JointMap, Term
 from protomotions_eval.model.mjcf import per_joint
 from protomotions_eval.model.robot import g1
+from protomotions_eval.policies import foreign_yaml, run_params
 from protomotions_eval.policies.contract_files import SourcedContract, load_contract
-from protomotions_eval.policies.foreign_yaml import (
-    OUT_OF_REACH,
-    Settings,
-    finite_clip,
-    has_key,
-    known_layout,
-    read_settings,
-    refuse_if,
-    refuse_others,
-)
-from protomotions_eval.policies.run_params import (
-    contract_from_deploy,
-    export_settings,
-    params_folder,
-    with_run_settings,
-)
+from protomotions_eval.policies.foreign_yaml import UNBOUNDED, Settings, has_key, known_layout, read_settings, refuse_if
 
 _REQUIRED = ("joint_names", "observation_names", "default_joint_pos", "action_scale")
 _PER_JOINT = {
@@ -38,12 +24,12 @@ _PER_JOINT = {
     "damping": "joint_damping",
 }
 _ROUNDING = 6e-4  # The metadata holds three decimals.
-# How far the metadata may be from its own run's settings. Training can move the default pose by 0.01 rad.
+# The metadata may differ from its own run's settings by this much. Training can move the default pose by 0.01 rad.
 _TOLERANCES = {"default_joint_pos": 0.02, "action_scale": _ROUNDING}
 _OTHER_RUN = "if it belongs to another run, move the export away from it; otherwise pass --contract"
 
-# The functions in holosoma.managers.observation.terms.wbt, as our terms.
-_TERMS = {
+# Maps the functions in holosoma.managers.observation.terms.wbt to our terms.
+_HOLOSOMA_TERMS = {
     "actions": "actions",
     "base_ang_vel": "base_ang_vel",
     "base_lin_vel": "root_lin_vel",
@@ -54,11 +40,11 @@ _TERMS = {
     "motion_ref_pos_b": "motion_anchor_pos_b",
     "projected_gravity": "projected_gravity",
 }
-_FIELDS = {"dof_names": "joint_names", "kp": "stiffness", "kd": "damping", "action_scale": "action_scale"}
+_HOLOSOMA_FIELDS = {"dof_names": "joint_names", "kp": "stiffness", "kd": "damping", "action_scale": "action_scale"}
 
 
 def contract_from_metadata(metadata: dict[str, str]) -> SourcedContract:
-    """Lists are separated by commas, and lists inside lists by semicolons."""
+    """Parses the metadata of mjlab and BeyondMimic, where commas separate lists and semicolons nested lists."""
     if missing := [key for key in _REQUIRED if key not in metadata]:
         raise InputError(f"its metadata lacks {', '.join(missing)}; pass --contract")
     joint_names = metadata["joint_names"].split(",")
@@ -76,19 +62,19 @@ def contract_from_metadata(metadata: dict[str, str]) -> SourcedContract:
 
 
 def completed_by_run(exported: Contract, run: Path) -> SourcedContract | None:
-    """The metadata's contract with what the run's files add to it. None if the folder holds none of them.
+    """Completes an export's contract from the run's files. Returns None if the folder has none of them.
 
-    No metadata has the control rate or the runner's clipping of actions. BeyondMimic's and that of older releases of
-    mjlab also lack the observations' scales and clips.
+    No metadata has the control rate or the runner's action clipping. The metadata of BeyondMimic and of older mjlab
+    releases also lacks the observations' scales and clips.
     """
-    params = params_folder(run)
+    params = run_params.params_folder(run)
     deploy_files = (run / "deploy.yaml", run / "params/deploy.yaml")
     if (file := params / "env.yaml").is_file():
         with error_context(file), known_layout("a run's env.yaml"):
-            contract = _with_env(exported, export_settings(read_settings(file), exported))
+            contract = _with_env(exported, run_params.export_settings(read_settings(file), exported))
     elif deploy_file := next((it for it in deploy_files if has_key(it, "joint_ids_map")), None):
         with error_context(file := deploy_file), known_layout("Unitree's deploy.yaml"):
-            deployed = contract_from_deploy(read_settings(file))
+            deployed = run_params.contract_from_deploy(read_settings(file))
             terms = _agreed_terms(exported, deployed.observations)
             contract = exported.with_changes(observations=terms, control_fps=deployed.control_fps)
     elif (file := params / "agent.yaml").is_file():
@@ -96,11 +82,11 @@ def completed_by_run(exported: Contract, run: Path) -> SourcedContract | None:
     else:
         return None
     source = f"the export's metadata, amended by {file.relative_to(run).as_posix()}"
-    return SourcedContract(with_run_settings(contract, params), source, has_exported_gains=True)
+    return SourcedContract(run_params.with_run_settings(contract, params), source, has_exported_gains=True)
 
 
 def _with_env(exported: Contract, trained: Settings) -> Contract:
-    """Where the run's settings only repeat the metadata, the metadata's numbers stay."""
+    """Merges the settings of a run's `env.yaml` into its export's contract. Where they agree, the export's stay."""
     changes: Settings = {"observations": _agreed_terms(exported, Contract.load(overrides=trained).observations)}
     if exported.anchor and trained.get("anchor", exported.anchor) != exported.anchor:
         raise InputError(f"its anchor is {trained['anchor']} and the export's is {exported.anchor}; {_OTHER_RUN}")
@@ -126,21 +112,21 @@ def _with_env(exported: Contract, trained: Settings) -> Contract:
 
 
 def _stated(exported: Contract, setting: str, names: tuple[str, ...]) -> np.ndarray:
-    """The export's values [joints]. An export of the G1 that lists no gains, as wbc-mjlab's, has the robot's."""
+    """Returns the export's values [joints]. A G1 export without gains, such as wbc-mjlab's, gets the robot's."""
     if (value := getattr(exported, setting)) is None:
         return getattr(JointMap(exported, g1()), f"robot_{setting}")
     return per_joint(setting, value, names, 0)
 
 
 def _matching(value: Any, names: tuple[str, ...]) -> Any:
-    """A per-joint setting without the patterns that match no joint, which mjlab allows."""
+    """Drops the patterns of a per-joint setting that match no joint. mjlab allows such patterns."""
     if not isinstance(value, dict):
         return value
     return {pattern: it for pattern, it in value.items() if any(re.fullmatch(pattern, name) for name in names)}
 
 
 def _agreed_terms(exported: Contract, trained: tuple[Term, ...]) -> tuple[Term, ...]:
-    """The run's terms, unless they say just what the export's do. Whatever the metadata states must agree with them."""
+    """Checks the run's terms against the export's. Returns the export's if they are equal, or else the run's."""
     members = [(member, block.history) for block in trained for member in block.members]
     if len(members) != len(exported.observations):
         raise InputError(f"it has {len(members)} terms and the export has {len(exported.observations)}; {_OTHER_RUN}")
@@ -151,29 +137,29 @@ def _agreed_terms(exported: Contract, trained: tuple[Term, ...]) -> tuple[Term, 
             raise InputError(f"it has the term {term.name} where the export has {stated.name}; {_OTHER_RUN}")
         is_same &= stated.name == term.name
         for setting, value in (("scale", term.scale), ("clip", term.clip), ("history", history)):
-            gap = _gap(getattr(stated, setting), value)
-            if gap > _ROUNDING and setting in stated.model_fields_set:
+            difference = _difference(getattr(stated, setting), value)
+            if difference > _ROUNDING and setting in stated.model_fields_set:
                 raise InputError(f"its {setting} of {term.name} is not the one in the export's metadata; {_OTHER_RUN}")
-            is_same &= gap == 0
+            is_same &= difference == 0
     return exported.observations if is_same else trained
 
 
-def _gap(first: Any, second: Any) -> float:
-    """The largest difference between two settings, each of which is None, a number or a tuple."""
+def _difference(first: Any, second: Any) -> float:
+    """Returns the largest difference between two settings, each of which is None, a number or a tuple."""
     if first is None or second is None or len({np.size(first), np.size(second)} - {1}) > 1:
         return 0 if first == second else np.inf
     return float(np.abs(np.subtract(first, second)).max())
 
 
 def _terms(metadata: dict[str, str]) -> list[dict[str, Any]]:
-    """Each term has only the settings that the metadata states, so that a run's files can add the others."""
+    """Parses the terms. Each gets only the settings that the metadata states, so that a run's files can add others."""
     names = metadata["observation_names"].split(",")
     terms: list[dict[str, Any]] = [{"name": name} for name in names]
     # BeyondMimic and mjlab name the history differently, and write 0 for none.
     history_key = next((key for key in metadata if key.startswith("observation_") and "history_length" in key), None)
     for setting, key, value_of in (
         ("scale", "observation_terms_scale", lambda scale: scale[0] if len(scale) == 1 else scale),
-        ("clip", "observation_terms_clip", finite_clip),
+        ("clip", "observation_terms_clip", foreign_yaml.finite_clip),
         ("history", history_key, lambda history: max(history[0], 1)),
         ("is_flat", "observation_terms_flatten_history_dim", all),
     ):
@@ -196,26 +182,26 @@ def _numbers(text: str, separator: str, key: str) -> list[float]:
 
 
 def _per_joint(values: list[float], joints: int) -> float | list[float]:
-    """Some exporters write one value for all joints, and wbc-mjlab's writes the whole list several times over."""
+    """Accepts one value for all joints, or a list that is repeated several times, as wbc-mjlab's exporter writes."""
     if len(values) == 1:
         return values[0]
     return values[:joints] if values == values[:joints] * (len(values) // joints) else values
 
 
 def contract_from_holosoma(metadata: dict[str, str]) -> SourcedContract:
-    """The built-in contract, which is holosoma's default experiment, with all that the metadata says."""
+    """Applies holosoma's metadata to the built-in contract of holosoma's default experiment."""
     source = "the export's metadata, over the built-in contract holosoma"
     with known_layout("holosoma's metadata"):
-        settings = {field: json.loads(metadata[key]) for key, field in _FIELDS.items() if key in metadata}
+        settings = {field: json.loads(metadata[key]) for key, field in _HOLOSOMA_FIELDS.items() if key in metadata}
         if "experiment_config" in metadata:
             source = "the export's experiment_config"
-            settings = _experiment(json.loads(metadata["experiment_config"]), settings["stiffness"]) | settings
+            settings = _holosoma_settings(json.loads(metadata["experiment_config"]), settings["stiffness"]) | settings
     if (body := holosoma_body(metadata)) != HOLOSOMA_BODY:
         settings["anchor"] = body
     return SourcedContract(load_contract("holosoma").with_changes(**settings), source, has_exported_gains=True)
 
 
-def _experiment(experiment: Settings, stiffness: list[float]) -> Settings:
+def _holosoma_settings(experiment: Settings, stiffness: list[float]) -> Settings:
     _refuse_other_control(experiment)
     robot, control = experiment["robot"], experiment["robot"]["control"]
     scale = control["action_scale"]
@@ -223,13 +209,13 @@ def _experiment(experiment: Settings, stiffness: list[float]) -> Settings:
         efforts = robot["dof_effort_limit_list"]
         scale = [scale * (effort / gain) if gain else 0 for effort, gain in zip(efforts, stiffness, strict=True)]
     settings = {"default_joint_pos": robot["init_state"]["default_joint_angles"], "action_scale": scale}
-    if control.get("clip_actions") and control["action_clip_value"] < OUT_OF_REACH:
+    if control.get("clip_actions") and control["action_clip_value"] < UNBOUNDED:
         settings["action_clip"] = control["action_clip_value"]  # The policy observes its action unclipped.
     if "simulator" in experiment:
         sim = experiment["simulator"]["config"]["sim"]
         settings["control_fps"] = round(sim["fps"] / sim["control_decimation"], 6)
     if "observation" in experiment:
-        settings["observations"] = _observations(experiment)
+        settings["observations"] = _holosoma_observations(experiment)
     return settings
 
 
@@ -245,28 +231,28 @@ def _refuse_other_control(experiment: Settings) -> None:
         refuse_if(least_delay and params.get("enabled", True), "a least delay above zero")
 
 
-def _observations(experiment: Settings) -> list[Settings]:
-    """The actor's groups side by side. Within a group, holosoma sorts the terms by their names."""
+def _holosoma_observations(experiment: Settings) -> list[Settings]:
+    """Concatenates the terms of the actor's groups. Within a group, holosoma sorts the terms by name."""
     algorithm = (experiment.get("algo") or {}).get("config") or {}
     ppo_actor = (algorithm.get("module_dict") or {}).get("actor") or {}
-    bound = experiment["observation"].get("clip_observations", OUT_OF_REACH)
+    bound = experiment["observation"].get("clip_observations", UNBOUNDED)
     terms = []
     for name in algorithm.get("actor_obs_keys") or ppo_actor.get("input_dim") or ["actor_obs"]:
         group = experiment["observation"]["groups"][name]
         steps = group.get("history_length", 1)
         history = {"history": steps, "history_start": "zeros"} if steps > 1 else {}
-        terms += [_term(term, bound) | history for _, term in sorted(group["terms"].items())]
+        terms += [_holosoma_term(term, bound) | history for _, term in sorted(group["terms"].items())]
     return terms
 
 
-def _term(term: Settings, bound: float) -> dict[str, Any]:
-    """holosoma scales a value and then clips it, to the term's `clip` and to `bound`. Our `clip` comes first."""
+def _holosoma_term(term: Settings, bound: float) -> dict[str, Any]:
+    """Converts a term. holosoma scales and then clips to `clip` and `bound`, whereas a contract clips first."""
     function, scale = term["func"].rpartition(":")[2], term.get("scale", 1)
-    refuse_if(function not in _TERMS, f"the observation {function} (known are {', '.join(_TERMS)})")
-    refuse_others(term, {"func", "scale", "noise", "clip"}, function)
+    refuse_if(function not in _HOLOSOMA_TERMS, f"the observation {function} (known are {', '.join(_HOLOSOMA_TERMS)})")
+    foreign_yaml.refuse_others(term, {"func", "scale", "noise", "clip"}, function)
     clip = np.clip(term.get("clip") or [-bound, bound], -bound, bound)
-    if np.abs(clip).min() >= OUT_OF_REACH:
-        return {"name": _TERMS[function], "scale": scale}
+    if np.abs(clip).min() >= UNBOUNDED:
+        return {"name": _HOLOSOMA_TERMS[function], "scale": scale}
     factors = np.unique(scale)
     refuse_if(len(factors) > 1 or not factors[0], f"a clip of {function} after a scale that is zero or uneven")
-    return {"name": _TERMS[function], "scale": scale, "clip": sorted((clip / factors[0]).tolist())}
+    return {"name": _HOLOSOMA_TERMS[function], "scale": scale, "clip": sorted((clip / factors[0]).tolist())}

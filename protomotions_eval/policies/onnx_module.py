@@ -1,4 +1,4 @@
-"""An ONNX graph as a torch module, so that a batch-of-one export runs on all envs inside the captured step."""
+"""Runs an ONNX graph as a torch module, so that even a batch-of-one export runs on all envs in the CUDA graph."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,22 +34,22 @@ class _Step(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """The graph for one batch size and device. What follows from weights and shapes alone is worked out already."""
+    """The graph for one batch size and device. Values that depend only on weights and shapes are in `known`."""
 
     known: dict[str, Any]
     steps: list[_Step]
 
 
 class OnnxModule(nn.Module):
-    """The part of the graph that leads from some inputs to some outputs, each set flattened side by side.
+    """Runs the part of a graph that leads from `inputs` to `outputs`. Each set is flattened and concatenated.
 
     Args:
-        inputs: None: the first.
-        outputs: None: `actions` or, without one of that name, the first.
+        inputs: The names of the inputs. The default is the graph's first input.
+        outputs: The names of the outputs. The default is `actions` if there is one, or else the first output.
 
     Attributes:
-        observation_size: The width of the inputs together.
-        takes_batches: Whether the graph treats each row of a batch as one alone. If not, the slower `vmap` runs it.
+        observation_size: The total width of the inputs.
+        takes_batches: Whether the graph computes each row of a batch independently. If not, the slower `vmap` runs it.
     """
 
     def __init__(
@@ -140,14 +140,14 @@ class OnnxModule(nn.Module):
 
 
 def input_shapes(model: onnx.ModelProto) -> dict[str, list[int]]:
-    """Each input's shape after its batch axis. A size that is left open is 0."""
+    """Returns each input's shape without its batch axis. A dynamic size is given as 0."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = (value for value in model.graph.input if value.name not in weights)
     return {value.name: [size.dim_value for size in value.type.tensor_type.shape.dim[1:]] for value in inputs}
 
 
 def _opset(model: onnx.ModelProto) -> int:
-    """The version of ONNX's operators that the graph uses. An operator's meaning can depend on it."""
+    """Returns the version of ONNX's operator set that the graph uses. An operator's meaning can depend on it."""
     opset = max((entry.version for entry in model.opset_import if entry.domain in _ONNX_DOMAINS), default=1)
     if opset not in OPSETS:
         raise InputError(f"its opset {opset} is not supported; export it with one from {OPSETS[0]} to {OPSETS[-1]}")

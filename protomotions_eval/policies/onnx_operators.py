@@ -1,6 +1,6 @@
 """ONNX operators in torch. Inputs are positional and attributes are keywords, as the specification names them.
 
-What older opsets give as an attribute and newer ones as an input, such as `axes`, lands in the same parameter.
+A value such as `axes`, which is an attribute in older opsets and an input in newer ones, binds to the same parameter.
 """
 
 import math
@@ -17,7 +17,7 @@ from torch.nn import functional
 Ints = Sequence[int]
 
 OPSETS = range(7, 30)
-"""The opsets at which the operators are checked against ONNX's conformance cases. Earlier ones broadcast otherwise."""
+"""The opsets at which the operators pass ONNX's conformance cases. Opsets before 7 broadcast differently."""
 
 _DTYPES = {
     onnx.TensorProto.FLOAT: torch.float32,
@@ -46,7 +46,7 @@ def _gemm(
 
 
 def fast_gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **attributes: Any) -> Tensor:
-    """On AMD processors oneDNN takes two thirds of the time of torch's default, MKL. `torch.vmap` cannot use it."""
+    """Runs a linear layer on oneDNN, which takes 2/3 of MKL's time on AMD CPUs. It does not work in `torch.vmap`."""
     plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
     is_linear_layer = plain | attributes == plain | {"transB": 1} and c is not None and c.shape == b.shape[:1]
     is_float_matrix = a.ndim == 2 and a.dtype == torch.float32
@@ -83,7 +83,7 @@ def _constant_of_shape(shape: Ints, value: onnx.TensorProto | None = None) -> Te
 
 
 def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """Plain indexing would wait for the GPU to read a scalar index."""
+    """Uses `index_select`, because plain indexing with a scalar tensor would synchronise with the GPU."""
     axis %= x.ndim
     picked = x.index_select(axis, indices.flatten() % x.shape[axis])
     return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
@@ -98,7 +98,7 @@ def _layer_norm(
 def _reduce(
     function: Callable[..., Tensor], x: Tensor, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
-    if not axes and noop_with_empty_axes:  # Each element is reduced alone, which for a norm gives its size.
+    if not axes and noop_with_empty_axes:  # Each element is reduced alone, so a norm gives its absolute value.
         return function(x[..., None], dim=-1)
     return function(x, dim=tuple(axes or range(x.ndim)), keepdim=bool(keepdims))
 
@@ -126,7 +126,7 @@ def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps:
 
 
 def _softmax_before_13(x: Tensor, axis: int = 1) -> Tensor:
-    """It normalises over `axis` and all later axes together. From opset 13 on, it normalises over `axis` alone."""
+    """Normalises over `axis` and all later axes together. From opset 13 on, Softmax uses `axis` alone."""
     return torch.softmax(x.flatten(axis), -1).reshape(x.shape)
 
 
@@ -213,9 +213,9 @@ FIRST_HOST_INPUT = {
     **dict.fromkeys(("Expand", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze"), 1),
     **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"), 1),
 }
-"""From this input on, an operator takes sizes and axes, as Python numbers."""
+"""The index from which an operator's inputs are sizes and axes, which it takes as Python numbers."""
 
 
 def operator_at(kind: str, opset: int) -> Callable[..., Any]:
-    """The function for an operator in a graph of this opset."""
+    """Returns the function for an operator in a graph of this opset."""
     return _softmax_before_13 if kind == "Softmax" and opset < 13 else OPERATORS[kind]

@@ -1,4 +1,4 @@
-"""ProtoMotions' exported pipeline: a graph with named inputs, and a YAML file beside it."""
+"""Reads ProtoMotions' exported pipeline, which is an ONNX graph with named inputs and a YAML file beside it."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from protomotions_eval.model.contract import Contract
 from protomotions_eval.policies.contract_files import SourcedContract
 from protomotions_eval.policies.foreign_yaml import known_layout, read_settings, refuse_if
 from protomotions_eval.policies.onnx_module import OnnxModule, input_shapes
+from protomotions_eval.policies.policy import ContextModule
 
 TARGETS = "joint_pos_targets"
 # The contract has no default pose and a scale of one, so `joint_pos` is absolute and an action is a servo's target.
@@ -29,7 +30,7 @@ _TERMS = {
 
 
 def read_pipeline(model: onnx.ModelProto, path: Path) -> tuple[nn.Module, SourcedContract]:
-    """`path` is the graph's file. If it is a link, the YAML may lie beside the link or beside its target."""
+    """Returns the module and its contract. If `path` is a link, the YAML may be beside the link or its target."""
     sidecars = [name.with_suffix(".yaml") for name in link_chain(path)]
     if not (found := [file for file in sidecars if file.is_file()]):
         raise InputError(f"ProtoMotions' pipeline needs its {sidecars[0].name}; put it beside the graph")
@@ -46,19 +47,16 @@ def read_pipeline(model: onnx.ModelProto, path: Path) -> tuple[nn.Module, Source
             raise InputError("action_ema_alpha must be above 0 and at most 1")
         # The exporter can add a suffix to an input's name; its key, such as current.dof_pos, stays.
         keys = {entry["name"]: entry["key"].replace(".", "_") for entry in settings["policy_inputs"]}
-        terms = [
-            term for name in shapes for term in _terms(name if name in _TERMS else keys[name], shapes[name], frames)
-        ]
-        contract = Contract.load(
-            overrides={
-                "observations": terms,
-                "joint_names": settings["joint_names"],
-                "stiffness": control["stiffness"],
-                "damping": control["damping"],
-                "anchor": settings["robot"]["anchor_body_name"],
-                "control_fps": round(1 / settings["timing"]["control_dt"], 6),
-            }
-        )
+        keys |= {name: name for name in _TERMS}
+        fields = {
+            "observations": [term for name, shape in shapes.items() for term in _terms(keys[name], shape, frames)],
+            "joint_names": settings["joint_names"],
+            "stiffness": control["stiffness"],
+            "damping": control["damping"],
+            "anchor": settings["robot"]["anchor_body_name"],
+            "control_fps": round(1 / settings["timing"]["control_dt"], 6),
+        }
+        contract = Contract.load(overrides=fields)
     module: nn.Module = OnnxModule(model, list(shapes), [TARGETS])
     if weight not in (None, 1):
         module = _Smoothed(module, weight, len(settings["joint_names"]))
@@ -74,17 +72,12 @@ def _terms(key: str, shape: list[int], frames: list[int]) -> list[dict[str, Any]
     return [{"name": _TERMS[key]}]
 
 
-class _Smoothed(nn.Module):
-    """A moving average of the targets. Its context is the last target, then 1 if there has been one."""
-
-    noise_size = 0
+class _Smoothed(ContextModule):
+    """Smooths the targets with a moving average. Its context is the last target and a flag that one exists."""
 
     def __init__(self, module: nn.Module, weight: float, joints: int) -> None:
         super().__init__()
         self.module, self.weight, self.context_size = module, weight, joints + 1
-
-    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
-        return noise.new_zeros(len(noise), self.context_size)
 
     def forward(self, observation: torch.Tensor, context: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         target = self.module(observation).lerp(context[:, :-1], (1 - self.weight) * context[:, -1:])

@@ -15,25 +15,26 @@ from protomotions_eval.runtime.state import State, Stateful, makes_state
 
 wp.set_module_options({"enable_backward": False})
 
-
 IN_PYTHON = "Python code"
 """The source of a contract that a program passed as an object."""
 
 
 class Policy(nn.Module):
-    """A torch module with its contract.
+    """A torch module together with the contract that says what it observes and what its actions mean.
 
     A plain module maps observations [envs, width] to actions [envs, joints].
 
     A module with memory or per-episode noise keeps them in a context, one row per env, which the caller holds.
-    It has the integer attributes `context_size` and `noise_size`, and two methods:
+    Such a module has the integer attributes `context_size` and `noise_size`, and two methods:
 
         initial_context(noise [envs, noise_size]) -> context [envs, context_size]
         forward(observation, context) -> (action, next context)
 
     The noise is standard normal and is drawn from the episode's key.
 
-    Attributes:
+    Args:
+        source: The file that the module was loaded from, if any.
+        weight_files: The files of external weights that `source` refers to.
         contract_source: A short phrase that says where the contract came from, such as "the checkpoint".
     """
 
@@ -45,13 +46,12 @@ class Policy(nn.Module):
         weight_files: Sequence[Path] = (),
         contract_source: str = IN_PYTHON,
     ) -> None:
-        """`weight_files` are those that `source` refers to."""
         super().__init__()
         self.module = module
         self.contract = contract
         self.contract_source = contract_source
         self.source = source
-        # Hashed now: a trainer may replace the file while it is being scored.
+        # The files are hashed at once, because a trainer may replace them during scoring.
         files = [] if source is None else [source, *weight_files]
         self._file_digest = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
         self.context_size: int = getattr(module, "context_size", 0)
@@ -65,11 +65,11 @@ class Policy(nn.Module):
 
     @property
     def origin(self) -> str | None:
-        """The file or URL, for results."""
+        """The policy's file or URL, as results record it."""
         return None if self.source is None else str(self.source)
 
     def digest(self) -> str:
-        """SHA-256 of the files that the policy came from or, without any, of its weights."""
+        """Returns the SHA-256 of the policy's files, or of its weights if it has no file."""
         if self.source is not None:
             return self._file_digest
         digest = hashlib.sha256()
@@ -78,8 +78,21 @@ class Policy(nn.Module):
         return digest.hexdigest()
 
 
+class ContextModule(nn.Module):
+    """A module whose context starts as the episode's noise followed by zeros."""
+
+    context_size: int
+    noise_size = 0
+
+    def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
+        return nn.functional.pad(noise, (0, self.context_size - self.noise_size))
+
+
 class PolicyContext(Stateful):
-    """`values` [envs, context_size] is the context of each env. `episode_keys` is the motion manager's."""
+    """Holds a policy's memory and per-episode noise for every env, as `values` [envs, context_size].
+
+    `episode_keys` [envs] is the motion manager's tensor of random keys, from which each episode's noise is drawn.
+    """
 
     @makes_state
     def __init__(self, policy: Policy, episode_keys: torch.Tensor) -> None:
@@ -93,7 +106,7 @@ class PolicyContext(Stateful):
         )
 
     def reset(self, mask: torch.Tensor) -> None:
-        """Gives the envs where `mask` [envs] is set the context of their new episode."""
+        """Sets the initial context of a new episode in the envs where `mask` [envs] is true."""
         if self.values.numel():
             self._draw_noise()
             self._make_fresh()

@@ -1,4 +1,4 @@
-"""The actor in a `model_*.pt` of rsl_rl, rebuilt from its tensors."""
+"""Rebuilds the actor of an rsl_rl checkpoint (`model_*.pt`) from its tensors."""
 
 import re
 from pathlib import Path
@@ -24,15 +24,15 @@ _ACTIVATIONS = {
     "swish": nn.SiLU,
     "tanh": nn.Tanh,
 }
-_EPSILON = 0.01  # Of rsl_rl's EmpiricalNormalization.
-# Exploration noise, statistics that acting does not read, and the other networks of the old layout.
+_EPSILON = 0.01  # rsl_rl's EmpiricalNormalization adds this to the standard deviation.
+# Inference needs neither the exploration noise, nor these statistics, nor the other networks in older checkpoints.
 _UNUSED = re.compile(
     r"(distribution\.)?(log_)?std(_param)?|obs_normalizer\.(_var|count)|(critic|teacher|memory_[ct]).*"
 )
 
 
 class RslActor(nn.Module):
-    """The mean action of an MLP with a plain Gaussian head."""
+    """Computes the mean action of an MLP with a plain Gaussian head."""
 
     mean: torch.Tensor
     spread: torch.Tensor
@@ -63,7 +63,7 @@ class RslActor(nn.Module):
 
 
 def actor_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """Under the names of the new layout, whichever the file has."""
+    """Reads the actor's tensors. Those in older checkpoints are renamed to the current layout's names."""
     saved = load_torch(path)
     for key in ("actor_state_dict", "student_state_dict"):
         if tensors := _section(saved, key):

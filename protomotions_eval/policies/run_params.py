@@ -1,4 +1,4 @@
-"""The contract in the `params/env.yaml` and `params/agent.yaml` that mjlab and Isaac Lab write for a run."""
+"""Reads contracts from the `env.yaml` and `agent.yaml` of mjlab and Isaac Lab, and from Unitree's `deploy.yaml`."""
 
 import re
 from pathlib import Path
@@ -9,20 +9,12 @@ import numpy as np
 from motion_lib.errors import InputError, error_context
 from protomotions_eval.model.contract import Contract, Term
 from protomotions_eval.model.robot import g1
-from protomotions_eval.policies.foreign_yaml import (
-    OUT_OF_REACH,
-    Settings,
-    finite_clip,
-    has_key,
-    known_layout,
-    read_settings,
-    refuse_if,
-    refuse_others,
-)
+from protomotions_eval.policies import foreign_yaml
+from protomotions_eval.policies.foreign_yaml import Settings, has_key, known_layout, refuse_if, refuse_others
 
 _ENV_LAYOUT = "the env.yaml of mjlab or Isaac Lab"
 
-# Their observation functions and mjlab's sensors, as our terms.
+# Maps the trainers' observation functions and mjlab's sensors to our terms.
 _TERMS = {
     "generated_commands": "command",
     "motion_command": "command",
@@ -38,71 +30,79 @@ _TERMS = {
     "last_action": "actions",
 }
 _MJLAB_TERMS = _TERMS | {"base_lin_vel": "root_lin_vel"}
-# The functions of wbc-mjlab have the names of our terms. Its actions can be read only from an export's metadata.
-_WBC_TERMS = {
-    name: name
-    for name in (
-        *("ref_base_height", "ref_base_lin_vel_b", "ref_base_ang_vel_b", "ref_gravity_b"),
-        *("ref_joint_pos", "ref_joint_vel"),
-    )
-}
-# Isaac Lab's names for an order of joints. PhysX goes breadth first and Newton depth first.
+# wbc-mjlab's functions have the names of our terms. Its actions can be read only from an export's metadata.
+_WBC_NAMES = "base_height", "base_lin_vel_b", "base_ang_vel_b", "gravity_b", "joint_pos", "joint_vel"
+_WBC_TERMS = {f"ref_{name}": f"ref_{name}" for name in _WBC_NAMES}
+# Maps Isaac Lab's names for joint orders to ours. PhysX orders joints breadth first, and Newton depth first.
 _JOINT_ORDERS = {"physx": "isaac", "mjwarp": "mujoco"}
-# Noise, and a delay whose least value is zero, only randomise training.
-_RANDOMISATION = {
-    "noise",
-    "delay_max_lag",
-    "delay_per_env",
-    "delay_hold_prob",
-    "delay_update_period",
-    "delay_per_env_phase",
-}
-_TERM_KEYS = {"func", "params", "clip", "scale", "history_length", "flatten_history_dim", *_RANDOMISATION}
-# With `use_default_offset`, both trainers replace `offset` by the default pose.
+# Noise and a delay whose minimum is zero only randomise training, so they are allowed and ignored.
+_DELAY_KEYS = {"delay_max_lag", "delay_per_env", "delay_hold_prob", "delay_update_period", "delay_per_env_phase"}
+_TERM_KEYS = {"func", "params", "clip", "scale", "history_length", "flatten_history_dim", "noise", *_DELAY_KEYS}
+# `offset` is ignored because, with `use_default_offset`, both trainers replace it by the default pose.
 _ACTION_KEYS = {"class_type", "asset_name", "entity_name", "transmission_type", "debug_vis", "preserve_order"}
-
-_ROUNDING = 0.005  # rad. The files hold two or three digits.
 _ACTION_KEYS |= {"joint_names", "actuator_names", "scale", "offset", "use_default_offset"}
+_ROUNDING = 0.005  # rad. A deploy.yaml holds two or three decimals.
 
 
 def params_folder(run: Path) -> Path:
-    """Where a run's `env.yaml` and `agent.yaml` are. Published runs often have them beside the policy."""
+    """Returns the folder of a run's `env.yaml` and `agent.yaml`. Published runs often have them beside the policy."""
     return run if has_key(run / "env.yaml", "scene") else run / "params"
 
 
 def contract_from_params(env_file: Path, params: Path) -> Contract:
-    """`params` is the folder of the run's `agent.yaml`."""
-    agent = _agent(params)
+    """Reads the contract from a run's `env.yaml` and from the `agent.yaml` in the folder `params`."""
+    agent = _read_optional(params / "agent.yaml")
     with error_context(env_file), known_layout(_ENV_LAYOUT):
         groups = agent.get("obs_groups") or {}
         names = groups.get("student") or groups.get("actor") or groups.get("policy")
-        env = read_settings(env_file)
-        contract = _with_rate(_contract(env, names, _joint_order(env)), env)
-    return _with_runners_clip(contract, params)
+        env = foreign_yaml.read_settings(env_file)
+        contract = _contract(env, names, _joint_order(env))
+    return _with_runner_clip(contract, params)
 
 
 def contract_from_live_env(env: Settings, groups: list[str], joints: list[str], clip_actions: float | None) -> Contract:
-    """`env` is what the trainer would write to `env.yaml`, and `groups` are those that the actor observes."""
+    """Reads the contract from a running env's settings. `groups` names the actor's observation groups."""
     with known_layout(_ENV_LAYOUT):
-        return _with_action_clip(_with_rate(_contract(env, groups, joints), env), clip_actions)
+        return _with_action_clip(_contract(env, groups, joints), clip_actions)
+
+
+def contract_from_deploy(deploy: Settings) -> Contract:
+    """Reads a `deploy.yaml`. `joint_ids_map` maps policy joints to G1 motors; only the gains are in motor order."""
+    with known_layout("Unitree's deploy.yaml"):
+        motors, action = deploy["joint_ids_map"], deploy["actions"]["JointPositionAction"]
+        refuse_if(len(deploy["actions"]) > 1, "a second action term")
+        refuse_others(action, {"joint_names", "actuator_names", "scale", "offset", "clip"}, "the action")
+        refuse_if(np.abs(action.get("clip") or np.inf).min() < foreign_yaml.UNBOUNDED, "clip of the action")
+        offset = np.subtract(action["offset"], deploy["default_joint_pos"])
+        refuse_if(np.abs(offset).max() > _ROUNDING, "an action offset other than default_joint_pos")
+        settings = {
+            "observations": [_observation_term(name, term) for name, term in deploy["observations"].items() if term],
+            "joint_names": [g1().joint_names[motor] for motor in motors],
+            "default_joint_pos": deploy["default_joint_pos"],
+            "action_scale": action["scale"],
+            "stiffness": [deploy["stiffness"][motor] for motor in motors],
+            "damping": [deploy["damping"][motor] for motor in motors],
+            "control_fps": round(1 / deploy["step_dt"], 6),
+        }
+    return Contract.load(overrides=settings)
 
 
 def with_run_settings(contract: Contract, params: Path) -> Contract:
     """Adds what metadata or a `deploy.yaml` may lack: the rate, the anchor and the runner's clipping of actions."""
     if has_key(env_file := params / "env.yaml", "scene"):
         with error_context(env_file), known_layout(_ENV_LAYOUT):
-            contract = _with_rate(contract, env := read_settings(env_file))
+            contract = _with_rate(contract, env := foreign_yaml.read_settings(env_file))
             anchor = _motion_command(env).get("anchor_body_name")
             if contract.anchor is None and anchor != g1().description.anchor:
                 contract = contract.with_changes(anchor=anchor)
-    return _with_runners_clip(contract, params)
+    return _with_runner_clip(contract, params)
 
 
 def export_settings(env: Settings, exported: Contract) -> Settings:
-    """The keys of a contract that an `env.yaml` states, for comparison with those of the run's export.
+    """Returns the contract keys that an `env.yaml` states, for comparison with the run's export.
 
-    Unlike a checkpoint, an export does not depend on the file for its joints, pose and gains. Those that the file
-    leaves to the robot's model are left out.
+    Unlike a checkpoint, an export has its own joints, pose and gains, so the file need not state them. Keys that the
+    file leaves to the robot's model are omitted.
     """
     with known_layout(_ENV_LAYOUT):
         robot, actuators = _robot(env)
@@ -119,19 +119,19 @@ def export_settings(env: Settings, exported: Contract) -> Settings:
 
 
 def env_of_run(params: Path) -> Settings:
-    """Empty if the run has no `env.yaml`."""
-    return _read_if_there(params / "env.yaml")
+    """Returns the settings in a run's `env.yaml`, which are empty if it has none."""
+    return _read_optional(params / "env.yaml")
 
 
 def trained_clip(env: Settings) -> Path | None:
-    """The one file that mjlab's and BeyondMimic's tracking tasks train on, if it is still there."""
+    """Returns the one clip that a tracking task of mjlab or BeyondMimic trains on, if its file still exists."""
     with known_layout(_ENV_LAYOUT):
         file = Path(_motion_command(env).get("motion_file") or "")
     return file if file.is_file() else None
 
 
 def activation_of_run(params: Path) -> str | None:
-    agent = _agent(params)
+    agent = _read_optional(params / "agent.yaml")
     with error_context(params / "agent.yaml"), known_layout("rsl_rl's settings"):
         network = agent.get("student") or agent.get("actor") or agent.get("policy") or {}
         if network.get("network_cfg"):
@@ -139,8 +139,8 @@ def activation_of_run(params: Path) -> str | None:
         return network.get("activation")
 
 
-def observation_term(function: str, settings: Settings, terms: dict[str, str] = _TERMS) -> Settings:
-    """Our term for one of theirs."""
+def _observation_term(function: str, settings: Settings, terms: dict[str, str] = _TERMS) -> Settings:
+    """Converts a trainer's observation term to one of a contract."""
     refuse_if(function not in terms, f"the observation {function} (known are {', '.join(terms)})")
     refuse_others(settings, _TERM_KEYS, function)
     params = settings.get("params") or {}
@@ -150,7 +150,7 @@ def observation_term(function: str, settings: Settings, terms: dict[str, str] = 
     return {
         "name": terms[function],
         "scale": 1 if settings.get("scale") is None else settings["scale"],
-        "clip": finite_clip(settings.get("clip")),
+        "clip": foreign_yaml.finite_clip(settings.get("clip")),
         "history": settings.get("history_length") or 1,
     }
 
@@ -165,7 +165,7 @@ def _contract(env: Settings, groups: list[str] | None, joints: str | list[str]) 
         "anchor": env["commands"]["motion"]["anchor_body_name"],
         **_gains(actuators),
     }
-    return Contract.load(overrides=settings)
+    return _with_rate(Contract.load(overrides=settings), env)
 
 
 def _observations(env: Settings, groups: list[str] | None, more_terms: dict[str, str]) -> list[Settings]:
@@ -180,7 +180,7 @@ def _motion_command(env: Settings) -> Settings:
 
 
 def _joint_order(env: Settings) -> str | list[str]:
-    """From release 3.0 on, Isaac Lab's is that of its back end, unless the robot states one."""
+    """Returns the joint order. From Isaac Lab 3.0 on, it is the back end's unless the robot states one."""
     if "entities" in env["scene"]:
         return "mujoco"
     on_newton = "isaaclab_newton" in ((env["sim"].get("physics") or {}).get("class_type") or "")
@@ -197,8 +197,8 @@ def _with_rate(contract: Contract, env: Settings) -> Contract:
     return contract.with_changes(control_fps=round(1 / (timestep * env["decimation"]), 6))
 
 
-def _with_runners_clip(contract: Contract, params: Path) -> Contract:
-    bound = _agent(params).get("clip_actions")
+def _with_runner_clip(contract: Contract, params: Path) -> Contract:
+    bound = _read_optional(params / "agent.yaml").get("clip_actions")
     with error_context(params / "agent.yaml"):
         return _with_action_clip(contract, bound)
 
@@ -211,24 +211,20 @@ def _with_action_clip(contract: Contract, bound: float | None) -> Contract:
 
 
 def _clipping_actions(term: Term, bound: float) -> Term:
-    """The runner clips before the env sees the action, so the observed action is clipped too."""
+    """Clips the `actions` term too, because the runner clips an action before the env observes it."""
     if term.terms:
         return term.model_copy(update={"terms": tuple(_clipping_actions(member, bound) for member in term.terms)})
     clip = tuple(min(max(end, -bound), bound) for end in term.clip or (-bound, bound))
     return term.model_copy(update={"clip": clip}) if term.name == "actions" else term
 
 
-def _agent(params: Path) -> Settings:
-    return _read_if_there(params / "agent.yaml")
-
-
-def _read_if_there(file: Path) -> Settings:
+def _read_optional(file: Path) -> Settings:
     with error_context(file):
-        return read_settings(file) if file.is_file() else {}
+        return foreign_yaml.read_settings(file) if file.is_file() else {}
 
 
 def _robot(env: Settings) -> tuple[Settings, list[Settings]]:
-    """The robot's settings and its actuators'."""
+    """Returns the settings of the robot and of its actuators."""
     if "entities" in env["scene"]:
         robot = env["scene"]["entities"]["robot"]
         return robot, robot["articulation"]["actuators"]
@@ -236,7 +232,7 @@ def _robot(env: Settings) -> tuple[Settings, list[Settings]]:
 
 
 def _refuse_unexported(env: Settings) -> None:
-    """Settings that change what a policy sees or does, and that an export's metadata would hide."""
+    """Refuses settings that change what a policy observes or does but that an export's metadata omits."""
     observed = (env["observations"].get("actor") or {}).get("terms") or {}
     for part in filter(None, [*_robot(env)[1], *observed.values()]):
         refuse_if(part.get("delay_min_lag") or part.get("min_delay"), "a least delay above zero")
@@ -245,14 +241,14 @@ def _refuse_unexported(env: Settings) -> None:
 
 
 def _group(group: Settings, is_mjlab: bool, known: dict[str, str]) -> list[Settings]:
-    """Isaac Lab lists the terms among the group's own settings."""
+    """Converts a group's terms. mjlab lists them under `terms`, and Isaac Lab among the group's own settings."""
     terms = group["terms"] if is_mjlab else {name: term for name, term in group.items() if isinstance(term, dict)}
     history = {} if group.get("history_length") is None else {"history_length": group["history_length"]}
     found = []
     for term in filter(None, terms.values()):
         function = re.split("[.:]", term["func"])[-1]
         function = term["params"]["sensor_name"] if function == "builtin_sensor" else function
-        found.append(observation_term(function, term | history, known))
+        found.append(_observation_term(function, term | history, known))
         flattened = (group if history else term).get("flatten_history_dim", True)
         refuse_if(found[-1]["history"] > 1 and not flattened, "a history that is not flattened")
     if group.get("history_order") == "time" and (steps := group.get("history_length")):
@@ -284,31 +280,9 @@ def _gains(actuators: list[Settings]) -> Settings:
 
 
 def _undelayed(actuator: Settings) -> Settings:
-    """Some releases of mjlab add a delay by wrapping an actuator's settings in others."""
+    """Unwraps an actuator's settings. Some mjlab releases wrap them to add a delay."""
     return actuator.get("base_cfg") or actuator
 
 
 def _is_all(joint_patterns: Any) -> bool:
     return joint_patterns in (None, ".*", [".*"])
-
-
-def contract_from_deploy(deploy: dict[str, Any]) -> Contract:
-    """`joint_ids_map` gives each of the policy's joints its G1 motor. The gains alone are in the motors' order."""
-    with known_layout("Unitree's deploy.yaml"):
-        motors, action = deploy["joint_ids_map"], deploy["actions"]["JointPositionAction"]
-        refuse_if(len(deploy["actions"]) > 1, "a second action term")
-        refuse_others(action, {"joint_names", "actuator_names", "scale", "offset", "clip"}, "the action")
-        refuse_if(np.abs(action.get("clip") or np.inf).min() < OUT_OF_REACH, "clip of the action")
-        offset = np.subtract(action["offset"], deploy["default_joint_pos"])
-        refuse_if(np.abs(offset).max() > _ROUNDING, "an action offset other than default_joint_pos")
-        terms = {name: term for name, term in deploy["observations"].items() if term}
-        settings = {
-            "observations": [observation_term(name, term) for name, term in terms.items()],
-            "joint_names": [g1().joint_names[motor] for motor in motors],
-            "default_joint_pos": deploy["default_joint_pos"],
-            "action_scale": action["scale"],
-            "stiffness": [deploy["stiffness"][motor] for motor in motors],
-            "damping": [deploy["damping"][motor] for motor in motors],
-            "control_fps": round(1 / deploy["step_dt"], 6),
-        }
-    return Contract.load(overrides=settings)

@@ -1,4 +1,4 @@
-"""TorchScript policies. Such a file is a program, so only one that does nothing but arithmetic is accepted."""
+"""Loads TorchScript policies. Such a file is a program, so it is accepted only if it does nothing but arithmetic."""
 
 import ast
 import io
@@ -14,8 +14,8 @@ from torch import nn
 from motion_lib.errors import InputError
 from motion_lib.formats.pickles import MAX_TORCH_BYTES
 
-# No files, no printing, no loops and no assignment to the module.
-_ALLOWED = {
+# These operators cannot access files, print, loop, or assign to the module.
+_OPERATORS = {
     "prim": """Constant GetAttr If ListConstruct ListUnpack NumToTensor RaiseException TupleConstruct TupleIndex
         TupleUnpack Uninitialized device dtype unchecked_cast""",
     "aten": """Int ScalarImplicit __and __getitem __is __isnot __not __or _convolution abs add addmm cat celu chunk
@@ -24,6 +24,7 @@ _ALLOWED = {
         permute pow reciprocal relu reshape rsqrt rsub select selu sigmoid silu sin size slice softmax softplus split
         split_with_sizes sqrt squeeze stack sub sum t tanh to transpose unflatten unsqueeze view where""",
 }
+_ALLOWED = {f"{namespace}::{name}" for namespace, names in _OPERATORS.items() for name in names.split()}
 
 
 def is_torchscript(path: Path) -> bool:
@@ -48,7 +49,7 @@ class ScriptedModule(nn.Module):
             raise
         except (RuntimeError, ValueError, SyntaxError, AttributeError, zipfile.BadZipFile) as error:
             raise InputError(f"it cannot be read as TorchScript ({type(error).__name__}); export it again") from None
-        if refused := sorted({kind for kind in _operators(graph) if not _is_allowed(kind)}):
+        if refused := sorted({kind for kind in _operators(graph) if kind.rstrip("_") not in _ALLOWED}):
             raise InputError(f"it uses {', '.join(refused)}, which TorchScript policies may not; export it to ONNX")
         if len(list(graph.inputs())) != 2 or str(next(graph.outputs()).type()) != "Tensor":
             raise InputError("its forward must take one tensor and return one; export it again")
@@ -58,18 +59,18 @@ class ScriptedModule(nn.Module):
         with torch.jit.optimized_execution(False):
             try:
                 return self._on(observation.device)(observation)
-            except (RuntimeError, torch.jit.Error) as error:  # Its last line is the cause.
+            except (RuntimeError, torch.jit.Error) as error:  # The message's last line gives the cause.
                 raise RuntimeError(str(error).strip().splitlines()[-1]) from error
 
     def _on(self, device: torch.device) -> Any:
         if device not in self._loaded:
-            with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
+            with warnings.catch_warnings(action="ignore"):  # torch warns that TorchScript is deprecated.
                 self._loaded[device] = torch.jit.load(io.BytesIO(self._content), map_location=device).eval()
         return self._loaded[device]
 
 
 def _check_loading(content: bytes) -> None:
-    """Loading runs `__setstate__`, and the expressions outside functions' bodies, such as default arguments."""
+    """Refuses code that would run on loading: `__setstate__`, and calls outside the bodies of functions."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_TORCH_BYTES:
             raise InputError(f"it unpacks to more than {MAX_TORCH_BYTES >> 20} MiB; export a smaller policy")
@@ -88,8 +89,3 @@ def _operators(block: Any) -> Iterator[str]:
         yield node.kind()
         for inner in node.blocks():
             yield from _operators(inner)
-
-
-def _is_allowed(kind: str) -> bool:
-    namespace, _, name = kind.partition("::")
-    return name.rstrip("_") in _ALLOWED.get(namespace, "").split()

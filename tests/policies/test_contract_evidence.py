@@ -170,7 +170,7 @@ def test_a_run_that_contradicts_its_export_or_cannot_be_reproduced_is_refused(tm
 
 
 def test_an_export_without_gains_or_an_anchor_takes_its_runs(data, tmp_path):
-    """wbc-mjlab's, whose functions and action are its own."""
+    """The export is from wbc-mjlab, which has its own observation functions and action term."""
     right = pe.load_policy(data / "wbc/policy.onnx").contract
     env = writers.mjlab_env()
     terms = env["observations"]["actor"]["terms"]
@@ -244,9 +244,9 @@ def test_an_experiment_of_holosoma_that_cannot_be_reproduced_is_refused(tmp_path
 
 
 def turning_clip():
-    """Its root rolls, pitches and turns, so that no two readings of its quaternions agree."""
+    """Makes a clip whose root rolls, pitches and turns, so that misreading its quaternions changes it."""
     qpos = swaying(0, 40).qpos.astype(np.float64)
-    qpos[:, :2] -= qpos[0, :2]  # As a library stores it.
+    qpos[:, :2] -= qpos[0, :2]  # A library stores clips with this offset removed.
     angles = np.linspace([0.1, -0.2, 0.5], [-0.1, 0.2, 1.5], len(qpos))
     qpos[:, 3:7] = Rotation.from_euler("xyz", angles).as_quat(scalar_first=True)
     return qpos
@@ -307,7 +307,7 @@ def test_a_real_export_rewritten_with_xyzw_quaternions_has_the_same_clip(data, t
 
 
 def slow_run(folder):
-    """A 25 Hz run, with its checkpoint and its export."""
+    """Writes a 25 Hz run, and returns its checkpoint and its export."""
     folder.mkdir(parents=True)
     checkpoint, _ = writers.rsl_rl_run(folder, env=writers.mjlab_env() | {"decimation": 8}, clip_actions=3.0)
     return checkpoint, writers.mjlab_export(folder / "exported")[0]

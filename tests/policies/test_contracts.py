@@ -42,6 +42,7 @@ def test_beyondmimics_contracts_are_in_isaac_order(name):
     assert joints.default_pos.tolist() == writers.BENT[ISAAC].tolist()
 
 
+@pytest.mark.slow
 def test_a_real_tracker_rewritten_in_isaac_order_scores_as_before(data, tmp_path):
     model = onnx.load(data / "wbc/policy.onnx")
     back = np.argsort(ISAAC)

@@ -23,8 +23,8 @@ from protomotions_eval.policies.onnx_operators import OPERATORS, OPSETS
 
 DTYPES = ("float32", "float64", "int32", "int64", "bool")
 MAY_BE_REFUSED = re.compile(
-    r"test_(basic_)?conv_(?!1d)"  # In two dimensions.
-    r"|test_scatternd_.*(add|multiply|max|min|mean)"  # With a reduction.
+    r"test_(basic_)?conv_(?!1d)"  # Two-dimensional convolutions are not supported.
+    r"|test_scatternd_.*(add|multiply|max|min|mean)"  # Scatters with a reduction are not supported.
     r"|test_reduce_max_empty_set"
 )
 NO_ORACLE = (runtime_errors.NotImplemented, runtime_errors.InvalidGraph, runtime_errors.Fail)
@@ -32,7 +32,7 @@ MAX_INT = 2**63 - 1
 
 
 def more_cases():
-    """Corners that ONNX's cases leave out, as (name, node, inputs). onnxruntime is the oracle at every opset."""
+    """Edge cases that ONNX's omit, as (name, node, inputs). onnxruntime is the oracle at every opset."""
     rng = np.random.default_rng(0)
     cube, kernel = np.float32(rng.normal(size=(2, 4, 9))), np.float32(rng.normal(size=(6, 2, 3)))
 
@@ -53,7 +53,7 @@ def more_cases():
 
 @pytest.fixture(scope="module")
 def cases():
-    """By operator: each case's name, node, inputs, and its opset with its first output."""
+    """Maps each operator to its cases: the name, the node, the inputs, and the opset with the first output."""
     found = defaultdict(list)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         collected = collect_testcases()
@@ -113,7 +113,7 @@ def policy_around(node, values, opset):
 
 
 def onnxruntime_outputs(node, values, opset):
-    """None if the node is not valid at this opset."""
+    """Returns None if the node is not valid at this opset."""
     model, observation = policy_around(node, values, opset)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -125,13 +125,14 @@ def onnxruntime_outputs(node, values, opset):
 
 
 def our_outputs(node, values, opset):
-    """For two envs, so that a graph with a batch of one runs as it does in a rollout."""
+    """Runs two envs, so that a graph with a batch of one runs as it does in a rollout."""
     model, observation = policy_around(node, values, opset)
     module = OnnxModule(model, outputs=[value.name for value in model.graph.output])
     return module(torch.tensor(observation).repeat(2, 1))[1].numpy()
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.slow
 def test_an_operator_means_what_onnx_says_at_every_opset(cases, operator):
     opsets_by_version = defaultdict(list)
     for opset in OPSETS:

@@ -21,7 +21,7 @@ def assert_agrees_with_onnxruntime(model, module, width, rows=70):
     observations = np.random.default_rng(0).normal(0, 0.5, (rows, width)).astype(np.float32)
     name = session.get_inputs()[0].name
     expected = np.concatenate([session.run(None, {name: row[None]} | others)[0] for row in observations])
-    with fixed_arithmetic(torch.device(DEVICE)):  # As in a rollout. By default cuDNN convolves in TF32.
+    with fixed_arithmetic(torch.device(DEVICE)):  # A rollout does this too. By default cuDNN convolves in TF32.
         found = module.to(DEVICE)(torch.tensor(observations, device=DEVICE)).cpu().numpy()
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 

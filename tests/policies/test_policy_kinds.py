@@ -26,7 +26,7 @@ def exported(kind, folder):
 
 
 class Convolutional(nn.Module):
-    """TWIST2's operators: slices, reshapes by the batch's size, a convolution over the history, a layer norm."""
+    """Uses TWIST2's operators: slices, reshapes by the batch size, a convolution over the history, a layer norm."""
 
     def __init__(self):
         super().__init__()
@@ -102,7 +102,7 @@ KINDS = {
 
 
 def evaluate(sim, policy):
-    """Each episode's errors, and the rollout."""
+    """Returns each episode's errors, and the rollout."""
     evaluator, rollouts = make_evaluator(sim, [swaying(0, 8), swaying(1, 10)], 2, policy, shrink=False), []
     evaluator.on_progress = lambda now: rollouts.append(now.rollout)
     result = evaluator.evaluate()

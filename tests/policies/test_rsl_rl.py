@@ -1,4 +1,4 @@
-"""Files that the real rsl_rl wrote, against its runner's own actions."""
+"""Loads files that the real rsl_rl wrote, and compares the actions with those of its runner."""
 
 import copy
 
@@ -11,7 +11,7 @@ from tests.support.policy_writers import CONTRACT, WIDTH, runner_settings, save_
 
 runners = pytest.importorskip("rsl_rl.runners")
 TensorDict = pytest.importorskip("tensordict").TensorDict
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 
 class NoiseEnv:

@@ -34,7 +34,7 @@ CONTRACT = pe.Contract(
 
 
 def network(order=MUJOCO, terms=tuple(WIDTHS), gain=1.0):
-    """The same function of the robot's state, whatever the order of its joints and terms."""
+    """Builds the same function of the robot's state, whatever the order of its joints and terms."""
     layers = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 32), nn.ELU(), nn.Linear(32, JOINTS))).requires_grad_(False)
     columns = dict(zip(WIDTHS, np.split(np.arange(WIDTH), np.cumsum(list(WIDTHS.values()))[:-1]), strict=True))
     layers[0].weight[:, columns["actions"]] /= torch.tensor(gain)
@@ -229,7 +229,7 @@ def under(prefix, tensors):
 
 
 def runner_settings(actor=(), group="actor", hidden=(16,), **changes):
-    """For a real rsl_rl runner that trains briefly."""
+    """Returns the settings of a real rsl_rl runner that trains briefly."""
     mlp = {"class_name": "MLPModel", "hidden_dims": list(hidden), "activation": "elu", "obs_normalization": True}
     return {
         "num_steps_per_env": 4,
@@ -242,7 +242,7 @@ def runner_settings(actor=(), group="actor", hidden=(16,), **changes):
 
 
 def rsl_rl_run(folder, version=5, env=None, **agent):
-    """Version 5 as mjlab runs it, and the older ones as Isaac Lab does."""
+    """Saves a run: version 5 as mjlab does, and the older versions as Isaac Lab does."""
     normaliser, layers = normalised(MUJOCO if version == 5 else ISAAC)
     old = {"std": torch.ones(JOINTS)} | under("actor", layers) | under("critic", layers)
     new = {"distribution.std_param": torch.ones(JOINTS)} | under("mlp", layers) | under("obs_normalizer", normaliser)
@@ -258,7 +258,7 @@ def rsl_rl_run(folder, version=5, env=None, **agent):
 
 
 class FixedBatch(nn.Module):
-    """Its batch of one is written into the graph."""
+    """A module whose export has a batch size of one written into the graph."""
 
     def __init__(self):
         super().__init__()
@@ -269,7 +269,7 @@ class FixedBatch(nn.Module):
 
 
 class Pipeline(nn.Module):
-    """Shaped like ProtoMotions' export. Every element of every input moves the targets."""
+    """A module shaped like ProtoMotions' export. Every element of every input affects the targets."""
 
     def __init__(self):
         super().__init__()
