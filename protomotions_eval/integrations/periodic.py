@@ -1,9 +1,10 @@
-"""Evaluation as a part of a training run: logged, kept on disk, and never the end of the run by accident."""
+"""Periodic evaluation during training. It logs and saves each result, and an isolated failure does not stop the run."""
 
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,41 +20,59 @@ from protomotions_eval.utils.files import write_atomically
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
-
 MAX_FAILURES_IN_A_ROW = 3
 OF_TRAINING_CLIPS = "eval"
 
 _log = logging.getLogger(__name__)
 
 
-class PeriodicEvaluation:
-    """Call it on every rank with the epoch. It writes tags under `name` and the latest result to `folder/name`.
+class ScalarWriter(Protocol):
+    def add_scalar(self, tag: str, value: float, step: int, /) -> None: ...
 
-    The one under the default name is that of the training clips. It also keeps each evaluation's failed clips, where
-    `reweighting.exclude` looks for them. Without a `folder`, no file is written.
+
+class TrainingLog(NamedTuple):
+    """The rank and the log of a trainer that does not use Lightning Fabric."""
+
+    global_rank: int
+    get_writer: Callable[[], ScalarWriter | None]
+    """Returns a writer such as TensorBoard's `SummaryWriter`, or None if this rank has none at present."""
+
+
+class PeriodicEvaluation:
+    """Evaluates a policy during training, logs the scores and saves the result. Call it on every rank with the epoch.
+
+    Args:
+        fabric: The trainer's Lightning Fabric, whose loggers get the scores, or a `TrainingLog`.
+        folder: The run's folder. The latest result is saved in `folder/name`. With None, no file is written.
+        name: The prefix of the logged tags. The default is meant for the training clips: with it, each evaluation's
+            failed clips are also listed where `reweighting.exclude` looks for them.
     """
 
     def __init__(
-        self, evaluator: MimicEvaluator, fabric: "Fabric", folder: str | Path | None, name: str = OF_TRAINING_CLIPS
+        self,
+        evaluator: MimicEvaluator,
+        fabric: "Fabric | TrainingLog",
+        folder: str | Path | None,
+        name: str = OF_TRAINING_CLIPS,
     ) -> None:
-        self.evaluator, self._fabric, self._name = evaluator, fabric, name
+        self.evaluator, self._trainer, self._name = evaluator, fabric, name
         self._folder = None if folder is None else user_path(folder)
         self.failures_in_a_row = 0
         self._created, self._seconds = time.perf_counter(), 0.0
 
     def __call__(self, epoch: int, *, reweight: bool = True) -> Result | None:
-        """None if the evaluation failed. It then moved no weight; the third failure in a row is raised.
+        """Evaluates and returns the result. A failure returns None and changes no weight; the third in a row raises.
 
         Args:
-            reweight: False scores the whole library and moves no weight. A run's closing evaluation needs that if it
-                is off the schedule, so that a run that is extended equals a longer one.
+            reweight: With False, the whole library is scored and no sampling weight changes. Use it for a closing
+                evaluation that is off the schedule, so that an extended run equals a longer one.
         """
         started = time.perf_counter()
         try:
             result = self.evaluator.evaluate() if reweight else self.score_library()
         except Exception as error:
             self.failures_in_a_row += 1
-            self._fabric.log_dict({f"{self._name}/errors_in_a_row": self.failures_in_a_row}, epoch)
+            self._log_scalars({f"{self._name}/errors_in_a_row": self.failures_in_a_row}, epoch)
             if self.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
                 raise RuntimeError(f"{MAX_FAILURES_IN_A_ROW} evaluations in a row failed; the last: {error}") from error
             if shortage := shortage_behind(error):
@@ -63,15 +82,15 @@ class PeriodicEvaluation:
             return None
         self.failures_in_a_row = 0
         self._record(result, epoch, started)
-        if self._fabric.is_global_zero and self._folder is not None and self._name == OF_TRAINING_CLIPS:
+        if self._trainer.global_rank == 0 and self._folder is not None and self._name == OF_TRAINING_CLIPS:
             names = (self._folder / self._name / "failed_clips.txt").read_bytes()
             write_atomically(self._folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
         return result
 
     def baseline(self, epoch: int) -> Result:
-        """The evaluation before a run's first update. It moves no weight and keeps no list of failed clips.
+        """Evaluates before the first update. It changes no sampling weight and writes no list of failed clips.
 
-        An error is raised at once, since no training is lost by it yet.
+        An error is raised at once, since there is no training to lose yet.
         """
         started = time.perf_counter()
         result = self.score_library()
@@ -79,23 +98,28 @@ class PeriodicEvaluation:
         return result
 
     def score_library(self) -> Result:
-        """Scores every clip, and neither moves a weight nor writes anything."""
+        """Scores every clip without changing a sampling weight or writing anything."""
         evaluator = self.evaluator
         return evaluator.evaluate_jobs(evaluator.table.jobs_of(np.arange(len(evaluator.motion_lib))))[0]
 
     def _record(self, result: Result, epoch: int, started: float) -> None:
-        if self._fabric.is_global_zero and self._folder is not None:
+        if self._trainer.global_rank == 0 and self._folder is not None:
             save_result(result, self._folder / self._name)
         self._seconds += time.perf_counter() - started
-        self._log_tags(result, epoch)
-
-    def _log_tags(self, result: Result, epoch: int) -> None:
         scalars = tags.scalars(result, self._name)
         scalars[f"{self._name}/share_of_wall_time"] = self._seconds / (time.perf_counter() - self._created)
         if self.evaluator.reweighter is not None:
             scalars |= tags.sampling_scalars(self.evaluator.motion_manager.weights)
-        self._fabric.log_dict(scalars, epoch)
-        for logger in self._fabric.loggers if self._fabric.is_global_zero else ():
-            # Fabric's loggers take only numbers; TensorBoard's writer takes text too.
-            if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
+        for writer in self._log_scalars(scalars, epoch):
+            if add_text := getattr(writer, "add_text", None):  # Only some writers, such as TensorBoard's, take text.
                 add_text(f"{self._name}/worst_clips", tags.worst_clips(result), epoch)
+
+    def _log_scalars(self, scalars: dict[str, float], epoch: int) -> list[object]:
+        """Logs the scalars, and returns the writers that they went to on this rank."""
+        if not isinstance(trainer := self._trainer, TrainingLog):
+            trainer.log_dict(scalars, epoch)
+            return [getattr(logger, "experiment", None) for logger in trainer.loggers if trainer.is_global_zero]
+        if (writer := trainer.get_writer()) is not None:
+            for tag, value in scalars.items():
+                writer.add_scalar(tag, value, epoch)
+        return [writer]
