@@ -1,7 +1,12 @@
 from ._motion_lib import Clip as Clip
+from ._motion_lib import ClipInfo as ClipInfo
 from ._motion_lib import InputError as InputError
 from ._motion_lib import MotionLib as MotionLib
 from .env.motion_manager import MimicMotionManager as MimicMotionManager
+from .env.protocol import EvalEnv as EvalEnv
+from .env.protocol import Measures as Measures
+from .env.protocol import MetricInfo as MetricInfo
+from .env.protocol import Starts as Starts
 from .env.tracking import TrackingEnv as TrackingEnv
 from .evaluator.config import EvaluatorConfig as EvaluatorConfig
 from .evaluator.config import Rule as Rule
@@ -10,8 +15,10 @@ from .evaluator.mimic import Agent as Agent
 from .evaluator.mimic import BaseEvaluator as BaseEvaluator
 from .evaluator.mimic import FrozenAgent as FrozenAgent
 from .evaluator.mimic import MimicEvaluator as MimicEvaluator
+from .evaluator.recorder import Recorder as Recorder
 from .evaluator.reweighting import ReweightingConfig as ReweightingConfig
 from .evaluator.rollout import MimicEpisodeContext as MimicEpisodeContext
+from .evaluator.rollout import StepHook as StepHook
 from .evaluator.scheduler import Progress as Progress
 from .integrations.lerobot.policy import load_lerobot as load_lerobot
 from .integrations.loading import load_policy as load_policy

@@ -2,6 +2,6 @@
 
 from motion_lib.clip import Clip
 from motion_lib.errors import InputError
-from motion_lib.library import MotionLib
+from motion_lib.library import ClipInfo, MotionLib
 
-__all__ = ["Clip", "InputError", "MotionLib"]
+__all__ = ["Clip", "ClipInfo", "InputError", "MotionLib"]

@@ -1,6 +1,6 @@
 """Draws each episode's conditions and applies them.
 
-Everything follows from the episode's key and age, so there is no generator and no state. One key draws the same
+Every draw is a hash of the episode's key and age, so there is no generator state. One key draws the same
 quantile of each range in every mode, which pairs episodes across modes as well as across policies.
 """
 
@@ -19,7 +19,7 @@ from protomotions_eval.sim.simulator import DELAY, PHYSICS
 wp.set_module_options({"enable_backward": False})
 
 FACTORS = (*PHYSICS, "start_joint_pos", "start_velocity", "push_velocity", "noise_scale")
-"""What an episode draws. The first of them are the columns of `Simulator.physics`."""
+"""The conditions that an episode draws. The list begins with the columns of `Simulator.physics`."""
 _START_JOINT_POS, _START_VELOCITY, _PUSH_VELOCITY, _NOISE_SCALE = range(len(PHYSICS), len(FACTORS))
 
 FACTOR_IDS = {
@@ -39,7 +39,7 @@ FACTOR_IDS = {
 """These key each factor's draw. A new factor takes the next unused id; renumbering would change stored scores."""
 
 NOMINAL_RANGES = 0
-"""The row of ranges that varies nothing."""
+"""The index of the set of ranges that varies nothing."""
 
 # Each use of an episode's key has its own stream. The policy's noise takes the key as it is. Never renumber these.
 _START, _PUSH, _SENSOR, _FACTOR, _NUDGE = 1, 2, 3, 4, 5
@@ -51,8 +51,8 @@ class Randomizer:
     episode_keys: wp.array[int]  # [envs]
     factor_ids: wp.array[int]  # [factors]
     bounds: wp.array2d[wp.vec2]  # [ranges, factors]
-    push_chances: wp.array[float]  # [ranges], on each step.
-    timestep: float  # Of the physics.
+    push_chances: wp.array[float]  # [ranges], the chance of a push on each control step.
+    timestep: float  # Seconds of one physics step.
 
 
 def make_randomizer(
@@ -73,7 +73,7 @@ def make_randomizer(
 
 
 def drawn(randomizer: Any, row: int, episode_keys: torch.Tensor) -> dict[str, np.ndarray]:
-    """What the episodes of these keys draw from one row of ranges: [episodes] for each factor."""
+    """Returns what the episodes with these keys draw from one set of ranges: an array [episodes] for each factor."""
     values = torch.empty(len(episode_keys), len(FACTORS), device=episode_keys.device)
     bind(_draw_all, values.shape, values.device, randomizer, row, episode_keys, values)()
     return dict(zip(FACTORS, values.cpu().numpy().T, strict=True))

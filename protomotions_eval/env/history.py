@@ -1,21 +1,18 @@
 """Each body's recent past, for the metrics that difference positions over time."""
 
-from collections.abc import Callable
-
 import torch
 import warp as wp
 
 from protomotions_eval.env.kinematics import position
-from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.model.state import StateArrays
+from protomotions_eval.model.state import StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, pack
-from protomotions_eval.runtime.state import State, Stateful
+from protomotions_eval.runtime.state import State
 
 wp.set_module_options({"enable_backward": False})
 
 
 _JERK_WINDOW_SECONDS = 0.4
-_MIN_PATH = 0.1  # m. ProtoMotions' guard against bodies at rest.
+_MIN_PATH = 0.1  # m. ProtoMotions' lower bound on the path, which keeps the jerk of a resting body finite.
 
 
 @wp.struct
@@ -24,25 +21,28 @@ class HistoryArrays:
 
     past_pos: wp.array3d[wp.vec3]  # The last three positions, newest first.
     past_error: wp.array3d[wp.vec3]  # The last two offsets from the reference.
-    segments: wp.array3d[float]  # A ring of the window's step lengths.
-    jerks: wp.array3d[float]  # A ring of its squared third differences.
+    segments: wp.array3d[float]  # The window's step lengths, in a ring buffer.
+    jerks: wp.array3d[float]  # The window's squared third differences, in a ring buffer.
     velocity_error: wp.array2d[float]  # m / frame
     acceleration_error: wp.array2d[float]  # m / frame^2
     normalized_jerk: wp.array2d[float]
 
 
 def jerk_window(control_fps: float) -> int:
-    """Frames in ProtoMotions' sliding window."""
+    """Returns the number of frames in ProtoMotions' sliding window for jerk."""
     return max(4, round(_JERK_WINDOW_SECONDS * control_fps))
 
 
-class BodyHistory(Stateful):
-    """Needs no reset: a metric starts to count only once its episode has filled the past that it reads."""
+class BodyHistory:
+    """Keeps each body's recent positions. It needs no reset, since a metric counts only once its past is filled.
 
-    def __init__(self, env: TrackingEnv, within: "BodyHistory | None" = None) -> None:
-        """`within` lends its first rows: a trail is two thirds of a batch's state, and batches play one at a time."""
-        envs, bodies = env.state.body_pose.shape[:2]
-        window = jerk_window(env.contract.control_fps)
+    Args:
+        within: A history with at least as many envs, whose first rows this one uses instead of its own memory.
+    """
+
+    def __init__(self, state: TrackingState, control_fps: float, within: "BodyHistory | None" = None) -> None:
+        (envs, bodies), device = state.body_pose.shape[:2], state.qpos.device
+        window = jerk_window(control_fps)
         shapes = {
             "past_pos": (3, bodies, 3),
             "past_error": (2, bodies, 3),
@@ -52,15 +52,12 @@ class BodyHistory(Stateful):
             "acceleration_error": (bodies,),
             "normalized_jerk": (bodies,),
         }
-        self._tensors: State = {
-            name: torch.zeros(envs, *shape, device=env.device) if within is None else within._tensors[name][:envs]
+        self.tensors: State = {
+            name: torch.zeros(envs, *shape, device=device) if within is None else within.tensors[name][:envs]
             for name, shape in shapes.items()
         }
-        self.arrays = pack(HistoryArrays, **self._tensors)
-        self.extend: Callable[[], None] = bind(_extend, (envs, bodies), env.device, env.arrays, self.arrays)
-
-    def live_state(self) -> State:
-        return self._tensors
+        self.arrays = pack(HistoryArrays, **self.tensors)
+        self.extend = bind(_extend, (envs, bodies), device, pack(StateArrays, **state._asdict()), self.arrays)
 
 
 @wp.func
@@ -73,28 +70,28 @@ def _push_and_sum(ring: wp.array3d[float], env: int, body: int, age: int, value:
 
 
 @wp.kernel
-def _extend(state: StateArrays, trail: HistoryArrays) -> None:
+def _extend(state: StateArrays, history: HistoryArrays) -> None:
     env, body = wp.tid()
     pos = position(state.body_pose[env, body])
     error = pos - position(state.ref_body_pose[env, body])
     # One read a line: Warp's tuple unpacking binds references, which the writes below would change.
-    error_1 = trail.past_error[env, 0, body]
-    error_2 = trail.past_error[env, 1, body]
-    trail.velocity_error[env, body] = wp.length(error - error_1)
-    trail.acceleration_error[env, body] = wp.length((error - error_1) - (error_1 - error_2))
-    trail.past_error[env, 0, body] = error
-    trail.past_error[env, 1, body] = error_1
+    error_1 = history.past_error[env, 0, body]
+    error_2 = history.past_error[env, 1, body]
+    history.velocity_error[env, body] = wp.length(error - error_1)
+    history.acceleration_error[env, body] = wp.length((error - error_1) - (error_1 - error_2))
+    history.past_error[env, 0, body] = error
+    history.past_error[env, 1, body] = error_1
 
-    pos_1 = trail.past_pos[env, 0, body]
-    pos_2 = trail.past_pos[env, 1, body]
-    pos_3 = trail.past_pos[env, 2, body]
+    pos_1 = history.past_pos[env, 0, body]
+    pos_2 = history.past_pos[env, 1, body]
+    pos_3 = history.past_pos[env, 2, body]
     third_difference = (pos - pos_3) - 3.0 * (pos_1 - pos_2)
-    path = _push_and_sum(trail.segments, env, body, state.age[env], wp.length(pos - pos_1))
-    jerk = _push_and_sum(trail.jerks, env, body, state.age[env], wp.length_sq(third_difference))
-    trail.past_pos[env, 0, body] = pos
-    trail.past_pos[env, 1, body] = pos_1
-    trail.past_pos[env, 2, body] = pos_2
+    path = _push_and_sum(history.segments, env, body, state.age[env], wp.length(pos - pos_1))
+    jerk = _push_and_sum(history.jerks, env, body, state.age[env], wp.length_sq(third_difference))
+    history.past_pos[env, 0, body] = pos
+    history.past_pos[env, 1, body] = pos_1
+    history.past_pos[env, 2, body] = pos_2
 
-    # T^5 sum(|third difference / dt^3|^2) dt with T = steps x dt: every dt cancels.
-    steps, path = float(trail.segments.shape[1]), wp.max(path, _MIN_PATH)
-    trail.normalized_jerk[env, body] = steps * steps * steps * steps * steps * jerk / (path * path + _MIN_PATH)
+    # The formula is T^5 sum(|third difference / dt^3|^2) dt. With T = steps x dt, every dt cancels.
+    steps, path = float(history.segments.shape[1]), wp.max(path, _MIN_PATH)
+    history.normalized_jerk[env, body] = steps * steps * steps * steps * steps * jerk / (path * path + _MIN_PATH)

@@ -24,10 +24,11 @@ wp.set_module_options({"enable_backward": False})
 
 _MM = 1000.0
 _HIGH_JERK = 6500.0
-_TOUCHING = 0.005  # m between sole and floor.
+_TOUCHING = 0.005  # m. A sole that is closer than this to the floor touches it.
 
 
 JERK_WINDOW = -1
+"""A `first_step` that stands for the length of the jerk window, which depends on the control rate."""
 
 _ANCHOR, _ROOT, _END_EFFECTOR, _FARTHEST, _MOST_DISPLACED, _WORST_ALIGNED = range(6)
 _BY_METRIC = {
@@ -41,10 +42,10 @@ _BY_METRIC = {
 
 @wp.struct
 class MetricInputs:
-    """The robot as metrics see it."""
+    """What the metrics read besides the state."""
 
     tree: Tree
-    trail: HistoryArrays
+    history: HistoryArrays
     anchor: int
     # Sets of bodies, as indices.
     bodies: wp.array[int]
@@ -75,10 +76,10 @@ def _error(state: StateArrays, env: int, body: int) -> wp.vec3:
 
 
 @wp.func
-def _mean_distance(state: StateArrays, env: int, bodies: wp.array[int], forgiven: wp.vec3) -> float:
+def _mean_distance(state: StateArrays, env: int, bodies: wp.array[int], offset: wp.vec3) -> float:
     total = float(0.0)
     for i in range(bodies.shape[0]):
-        total += wp.length(_error(state, env, bodies[i]) - forgiven)
+        total += wp.length(_error(state, env, bodies[i]) - offset)
     return total / float(bodies.shape[0])
 
 
@@ -92,7 +93,7 @@ def _mean_over(values: wp.array2d[float], env: int, bodies: wp.array[int]) -> fl
 
 @wp.func
 def _torque(state: StateArrays, robot: MetricInputs, env: int, joint: int) -> float:
-    """What the servo exerts at the end of the control step."""
+    """The servo's torque at the end of the control step, in N m."""
     servo = robot.servos[joint]
     spring = servo[0] * (robot.servo_targets[env, joint] - state.qpos[env, ROOT_QPOS + joint])
     torque = robot.motor_strength[env] * (spring - servo[1] * state.qvel[env, ROOT_QVEL + joint])
@@ -109,7 +110,7 @@ def farthest_body(state: StateArrays, robot: MetricInputs, env: int) -> Worst:
 
 @wp.func
 def most_displaced_body(state: StateArrays, robot: MetricInputs, env: int) -> Worst:
-    """With each side seen from its own anchor's position and heading."""
+    """The body farthest from its reference, with each side seen from its own anchor's position and heading."""
     anchor, ref_anchor = state.body_pose[env, robot.anchor], state.ref_body_pose[env, robot.anchor]
     facing, ref_facing = heading(anchor), heading(ref_anchor)
     worst = Worst()
@@ -134,7 +135,7 @@ def worst_aligned_body(state: StateArrays, robot: MetricInputs, env: int) -> Wor
 
 @wp.func
 def worst_end_effector(state: StateArrays, robot: MetricInputs, env: int) -> Worst:
-    """By its height."""
+    """The foot or hand with the largest height error."""
     worst = Worst()
     for i in range(robot.end_effectors.shape[0]):
         worst = _worse(worst, robot.end_effectors[i], wp.abs(_error(state, env, robot.end_effectors[i])[2]))
@@ -148,7 +149,7 @@ def global_pos_error(state: StateArrays, robot: MetricInputs, env: int) -> float
 
 @wp.func
 def local_pos_error(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    """Each side's root position is subtracted. No rotation is removed."""
+    """The mean distance after subtracting each side's root position. No rotation is removed."""
     return _mean_distance(state, env, robot.tracked, _error(state, env, 0))
 
 
@@ -162,7 +163,7 @@ def joint_error(state: StateArrays, robot: MetricInputs, env: int) -> float:
 
 @wp.func
 def joint_vel_error(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    """Root mean square over joints."""
+    """The root mean square of the joints' speed errors."""
     total = float(0.0)
     for i in range(ROOT_QVEL, state.qvel.shape[1]):
         error = state.qvel[env, i] - state.ref_qvel[env, i]
@@ -185,7 +186,7 @@ def gr_error(state: StateArrays, robot: MetricInputs, env: int) -> float:
 
 @wp.func
 def max_joint_error(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    """Despite ProtoMotions' name for it, the largest distance of a body."""
+    """The largest distance of a body from its reference. The misleading name is ProtoMotions'."""
     return farthest_body(state, robot, env).error
 
 
@@ -241,23 +242,23 @@ def mpjpe_l(state: StateArrays, robot: MetricInputs, env: int) -> float:
 
 @wp.func
 def vel_dist(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    return _MM * _mean_over(robot.trail.velocity_error, env, robot.links)
+    return _MM * _mean_over(robot.history.velocity_error, env, robot.links)
 
 
 @wp.func
 def accel_dist(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    return _MM * _mean_over(robot.trail.acceleration_error, env, robot.links)
+    return _MM * _mean_over(robot.history.acceleration_error, env, robot.links)
 
 
 @wp.func
 def normalized_jerk(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    return _mean_over(robot.trail.normalized_jerk, env, robot.bodies)
+    return _mean_over(robot.history.normalized_jerk, env, robot.bodies)
 
 
 @wp.func
 def high_jerk_frame_percentage(state: StateArrays, robot: MetricInputs, env: int) -> float:
     for body in range(robot.bodies.shape[0]):
-        if robot.trail.normalized_jerk[env, body] > _HIGH_JERK:
+        if robot.history.normalized_jerk[env, body] > _HIGH_JERK:
             return 100.0
     return 0.0
 
@@ -280,7 +281,7 @@ def action_delta_max(state: StateArrays, robot: MetricInputs, env: int) -> float
 
 @wp.func
 def mpjpe_pa(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    """After the best-fit rotation, translation and scale of the robot's links onto the reference's (Umeyama)."""
+    """The links' mean distance after the best-fit rotation, translation and scale (Umeyama's method)."""
     links = robot.links.shape[0]
     centre, ref_centre = wp.vec3(), wp.vec3()
     for link in range(links):
@@ -319,7 +320,7 @@ def power(state: StateArrays, robot: MetricInputs, env: int) -> float:
 
 @wp.func
 def foot_slip(state: StateArrays, robot: MetricInputs, env: int) -> float:
-    """The speed over the floor of a foot's slowest touching point, so a pivot is no slip; summed over the feet."""
+    """The sum over the feet of the ground speed of each one's slowest touching point. A pivot is thus no slip."""
     total = float(0.0)
     for foot in range(robot.feet.shape[0]):
         pose = state.body_pose[env, robot.feet[foot]]
@@ -336,10 +337,11 @@ def foot_slip(state: StateArrays, robot: MetricInputs, env: int) -> float:
 
 
 class Metric(NamedTuple):
+    """A Warp function, and the fields of its `MetricInfo`."""
+
     function: Any
     unit: str
     first_step: int = 1
-    """The first step that has a value: frame 0 is not scored, and differences need a past."""
     default: bool = True
 
 
@@ -374,22 +376,22 @@ METRICS = {
 }
 
 
-def blame_of(metric: str) -> int:
-    """How to find the body when this metric exceeds its limit."""
+def locator_of(metric: str) -> int:
+    """Returns the code with which `worst_body` finds the body at which this metric exceeded its limit."""
     return _BY_METRIC.get(metric, _WORST_ALIGNED)
 
 
 @wp.func
-def blamed_body(blame: int, state: StateArrays, robot: MetricInputs, env: int) -> int:
+def worst_body(locator: int, state: StateArrays, robot: MetricInputs, env: int) -> int:
     body = int(0)
-    if blame == _ANCHOR:
+    if locator == _ANCHOR:
         body = robot.anchor
-    elif blame == _END_EFFECTOR:
+    elif locator == _END_EFFECTOR:
         body = worst_end_effector(state, robot, env).body
-    elif blame == _FARTHEST:
+    elif locator == _FARTHEST:
         body = farthest_body(state, robot, env).body
-    elif blame == _MOST_DISPLACED:
+    elif locator == _MOST_DISPLACED:
         body = most_displaced_body(state, robot, env).body
-    elif blame == _WORST_ALIGNED:
+    elif locator == _WORST_ALIGNED:
         body = worst_aligned_body(state, robot, env).body
     return body

@@ -59,12 +59,13 @@ class MimicMotionManager(Stateful):
         self._allocate(num_envs)
 
     def resized(self, num_envs: int) -> Self:
-        """A manager of another number of envs that shares these weights."""
+        """Returns a manager for another number of envs, which shares these weights."""
         other = copy.copy(self)
         other._allocate(num_envs)
         return other
 
     def set_weights(self, weights: np.ndarray) -> None:
+        """Makes each clip's chance of being drawn proportional to `weights` [clips]."""
         if weights.shape != self.weights.shape or weights.min() < 0 or not 0 < weights.sum() < np.inf:
             raise InputError(f"give {len(self.weights)} finite sampling weights, none negative and not all zero")
         self.weights[:] = weights
@@ -72,7 +73,7 @@ class MimicMotionManager(Stateful):
         self._cumulative.copy_(floats(cumulative / cumulative[-1], self._cumulative.device))
 
     def set_start_chances(self, chances: np.ndarray) -> None:
-        """Each time bin's chance of holding an episode's start, [bins]. Those of each clip add up to 1."""
+        """Sets each time bin's chance [bins] of holding an episode's start. A clip's chances must add up to 1."""
         self.start_chances, cumulative = chances, np.cumsum(chances)
         before_clip = np.concatenate([[0], cumulative])[self.bins.starts[:-1]]
         self._bin_cumulative.copy_(floats(cumulative - before_clip[self.bins.clip], self._bin_cumulative.device))

@@ -1,8 +1,8 @@
-"""From a contract's terms to the policy's input: the term's value, then noise, bounds, scale and history."""
+"""Builds the policy's input from a contract's terms. Each value gets noise, then bounds, scale and history."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,12 @@ from motion_lib.errors import InputError
 from protomotions_eval.env import kinematics, reference
 from protomotions_eval.env.conditions import Randomizer, sensor_error
 from protomotions_eval.env.terms import TERMS, Layout
-from protomotions_eval.model.contract import StateFunction, Term
+from protomotions_eval.model.conditions import Ranges
+from protomotions_eval.model.contract import Contract, StateFunction, Term
+from protomotions_eval.model.robot import Robot
 from protomotions_eval.model.state import StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
-
-if TYPE_CHECKING:
-    from protomotions_eval.env.tracking import TrackingEnv
 
 wp.set_module_options({"enable_backward": False})
 
@@ -48,7 +47,7 @@ class _Feature(NamedTuple):
     """The number of earlier values."""
     starts_at_zero: int
     noise: list[float]
-    """Its size under each of the env's ranges."""
+    """The size of its noise under each of the env's sets of ranges."""
     low: float
     high: float
     scale: float
@@ -71,7 +70,7 @@ class _FeatureArrays:
 
 
 def call_on_state(name: str, function: StateFunction, state: TrackingState, output: torch.Tensor) -> RowwiseCall:
-    """Runs a user's function of the state as a step of the rollout."""
+    """Returns a call that writes a user's function of the state into `output`."""
     return RowwiseCall(name, lambda *rows: [function(TrackingState(*rows))], state, [output])
 
 
@@ -80,50 +79,58 @@ class Observer:
 
     Attributes:
         widths: Each term's name and number of columns.
-        calls: The user's own terms.
+        calls: The calls of the user's own terms.
     """
 
-    def __init__(self, env: "TrackingEnv") -> None:
-        terms = env.contract.terms
-        if unknown := env.variations.sensor_noise.keys() - {term.name for term in terms}:
-            raise InputError(f"sensor_noise names {min(unknown)!r}, which the policy does not observe; remove it")
-        # A mode serves every policy, so it may name terms that this one does without.
+    def __init__(
+        self,
+        contract: Contract,
+        robot: Robot,
+        ranges: Sequence[Ranges],
+        state: TrackingState,
+        layout: Any,
+        randomizer: Any,
+        cursor: reference.Cursor,
+        selected: torch.Tensor,
+    ) -> None:
+        terms, self._robot, self._state, self._layout, self._selected = contract.terms, robot, state, layout, selected
+        # One mode serves every policy, so it may name built-in terms that this policy does not observe.
         known = {*TERMS, *(term.name for term in terms)}
-        if unknown := {name for ranges in env.ranges for name in ranges.sensor_noise} - known:
+        if unknown := {name for it in ranges for name in it.sensor_noise} - known:
             raise InputError(f"sensor_noise names {min(unknown)!r}, which is unknown; choose from {', '.join(TERMS)}")
         self.calls: list[RowwiseCall] = []
         self._work: list[Callable[[], None]] = []
         self.widths: list[tuple[str, int]] = []
-        self._custom = torch.zeros(env.num_envs, sum(_size(term, env) for term in terms), device=env.device)
+        self._custom = state.qpos.new_zeros(len(selected), sum(map(self._size, terms)))
         self._custom_used = 0
 
-        states = {frames: self._state_ahead(env, frames) for frames in sorted({term.lookahead for term in terms})}
+        states = {frames: self._state_ahead(cursor, frames) for frames in sorted({term.lookahead for term in terms})}
         features: dict[int, list[_Feature]] = defaultdict(list)
         start = 0
-        for block in env.contract.observations:
+        for block in contract.observations:
             elements = [
-                (term, *source) for term in block.members for source in self._sources(term, env, states[term.lookahead])
+                (term, *source) for term in block.members for source in self._sources(term, states[term.lookahead])
             ]
             for i, (term, kind, element, scale) in enumerate(elements):
                 place = _place(block, start + i, len(elements))
-                noise = [ranges.sensor_noise.get(term.name, 0) for ranges in env.ranges]
+                noise = [it.sensor_noise.get(term.name, 0) for it in ranges]
                 low, high = term.clip or (-np.inf, np.inf)
                 sensor = _sensor_id(_CUSTOM if kind == _CUSTOM else _IDS[kind], element)
                 features[term.lookahead].append(_Feature(kind, element, sensor, *place, noise, low, high, scale))
             self.widths.append((block.name, len(elements) * block.history))
             start += len(elements) * block.history
-        self.values = torch.zeros(env.num_envs, start, device=env.device)
+        self.values = state.qpos.new_zeros(len(selected), start)
         self._work += self.calls
-        self._work += [self._bind(env, features[frames], state) for frames, state in states.items()]
+        self._work += [self._bind(features[frames], ahead, randomizer) for frames, ahead in states.items()]
 
     def update(self) -> None:
-        """Observes the env's selected rows. The others keep their values and their history."""
+        """Observes the envs that are set in `selected`. The others keep their values and their history."""
         for work in self._work:
             work()
 
-    def _sources(self, term: Term, env: "TrackingEnv", state: TrackingState) -> list[tuple[int, int, float]]:
-        """The `term`, `element` and `scale` of each of its features. A user's term gets its call and its columns."""
-        size = _size(term, env)
+    def _sources(self, term: Term, state: TrackingState) -> list[tuple[int, int, float]]:
+        """Returns the `term`, `element` and `scale` of each feature. A user's term is also given its own call."""
+        size = self._size(term)
         kept = term.elements or range(size)
         if max(kept) >= size:
             raise InputError(f"observation term {term.name!r} has {size} elements; choose from 0 to {size - 1}")
@@ -138,35 +145,34 @@ class Observer:
             self.calls.append(call_on_state(f"observation term {term.name!r}", term.function, state, output))
         return [(kind, first + i, scale) for i, scale in zip(kept, np.broadcast_to(term.scale, len(kept)), strict=True)]
 
-    def _state_ahead(self, env: "TrackingEnv", frames: int) -> TrackingState:
-        """The robots as they are, with the reference so many frames later."""
+    def _size(self, term: Term) -> int:
+        if term.function is None:
+            return TERMS[term.name].width(self._robot)
+        with torch.no_grad():
+            return term.function(self._state).shape[-1]
+
+    def _state_ahead(self, cursor: reference.Cursor, frames: int) -> TrackingState:
+        """Returns a state with the robots as they are, and with the reference so many frames later."""
         if frames == 0:
-            return env.state
+            return self._state
         fields = ("ref_qpos", "ref_qvel", "ref_body_pose")
-        state = env.state._replace(**{field: getattr(env.state, field).clone() for field in fields})
-        arrays, envs = pack(StateArrays, **state._asdict()), env.num_envs
+        state = self._state._replace(**{field: getattr(self._state, field).clone() for field in fields})
+        arrays, selected = pack(StateArrays, **state._asdict()), self._selected
+        envs, device = len(selected), selected.device
         self._work += [
-            bind(reference.look_up, envs, env.device, *env.cursor, frames, env.selected, arrays),
-            bind(kinematics.pose_reference_and_robot, (1, envs), env.device, env.tree, env.selected, arrays),
+            bind(reference.look_up, envs, device, *cursor, frames, selected, arrays),
+            bind(kinematics.pose_reference_and_robot, (1, envs), device, self._layout.tree, selected, arrays),
         ]
         return state
 
-    def _bind(self, env: "TrackingEnv", features: list[_Feature], state: TrackingState) -> Callable[[], None]:
+    def _bind(self, features: list[_Feature], state: TrackingState, randomizer: Any) -> Callable[[], None]:
+        envs, device = len(self._selected), self._selected.device
         tables = {
-            name: (ints if kind is int else floats)([getattr(feature, name) for feature in features], env.device)
+            name: (ints if kind is int else floats)([getattr(feature, name) for feature in features], device)
             for name, kind in _Feature.__annotations__.items()
         }
-        inputs = (pack(_FeatureArrays, **tables), env.layout, env.randomizer, pack(StateArrays, **state._asdict()))
-        return bind(
-            _observe, (env.num_envs, len(features)), env.device, *inputs, self._custom, env.selected, self.values
-        )
-
-
-def _size(term: Term, env: "TrackingEnv") -> int:
-    if term.function is None:
-        return TERMS[term.name].width(env.robot)
-    with torch.no_grad():
-        return term.function(env.state).shape[-1]
+        inputs = pack(_FeatureArrays, **tables), self._layout, randomizer, pack(StateArrays, **state._asdict())
+        return bind(_observe, (envs, len(features)), device, *inputs, self._custom, self._selected, self.values)
 
 
 def _sensor_id(term_id: int, element: int) -> int:
@@ -180,7 +186,7 @@ def _sensor_id(term_id: int, element: int) -> int:
 
 
 def _place(block: Term, first: int, stride: int) -> tuple[int, int, int, int, int]:
-    """The fields from `column` to `starts_at_zero` of a feature whose leftmost value goes to `first`."""
+    """Returns the fields from `column` to `starts_at_zero`, for a feature whose leftmost column is `first`."""
     earlier = block.history - 1
     current_first = block.history_order == "current_first"
     column, oldest = (first, first + stride) if current_first else (first + earlier * stride, first)
@@ -212,7 +218,7 @@ def _observe(
     noise = features.noise[feature, randomizer.varied[env]]
     if noise > 0.0:
         value += sensor_error(randomizer, env, state.age[env], features.sensor[feature], noise)
-    if not wp.isnan(value):  # Clamping would hide it.
+    if not wp.isnan(value):  # Clamping would hide a NaN.
         value = wp.clamp(value, features.low[feature], features.high[feature]) * features.scale[feature]
 
     before_start = wp.where(features.starts_at_zero[feature] != 0, 0.0, value)

@@ -1,6 +1,6 @@
 """The motion library on the device, and the frame of it that each env is following."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import warp as wp
@@ -26,7 +26,16 @@ class Library:
     fps: float
 
 
+class Cursor(NamedTuple):
+    """Where each env's reference is: a `Library`, and each env's clip and frame in it as int32 [envs]."""
+
+    library: Any
+    motion_ids: torch.Tensor
+    frames: torch.Tensor
+
+
 def upload(motion_lib: MotionLib, device: torch.device) -> Any:
+    """Copies the library to the device, as a `Library`."""
     return pack(
         Library,
         qpos=floats(motion_lib.qpos, device),

@@ -26,10 +26,10 @@ wp.set_module_options({"enable_backward": False})
 
 @wp.struct
 class Layout:
-    """How the policy sees the robot."""
+    """The robot's kinematic tree, and the joints and bodies that the policy's terms refer to."""
 
     tree: Tree
-    robot_joints: wp.array[int]  # [joints], in the policy's order.
+    robot_joints: wp.array[int]  # [joints], the robot's index of each of the policy's joints.
     default_pos: wp.array[float]
     anchor: int
     tracked: wp.array[int]
@@ -54,7 +54,7 @@ def actions(state: StateArrays, layout: Layout, env: int, i: int) -> float:
 
 @wp.func
 def base_lin_vel(state: StateArrays, layout: Layout, env: int, i: int) -> float:
-    """A velocimeter at the IMU, which is not the root's origin."""
+    """The linear velocity at the IMU, which is offset from the root's origin, in the root's frame."""
     at_origin = to_local(state.body_pose[env, 0], read_vec3(state.qvel, env, 0))
     return (at_origin + wp.cross(read_vec3(state.qvel, env, 3), layout.imu_offset))[i]
 

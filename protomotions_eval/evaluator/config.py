@@ -1,12 +1,14 @@
 """The evaluator's settings, and the success rules that they name."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from motion_lib import packed
-from protomotions_eval.env.metrics import METRICS
+from motion_lib.errors import InputError
+from protomotions_eval.env.protocol import MetricInfo
 from protomotions_eval.evaluator.reweighting import ReweightingConfig
 from protomotions_eval.model.conditions import NOMINAL, Mode
 from protomotions_eval.model.contract import StateFunction
@@ -34,7 +36,7 @@ class Rule(Config):
 
     name: str = Field(pattern=r"^\w[\w.-]*$")
     limits: dict[str, float] = Field(min_length=1)
-    """Metric name to limit, in the metric's unit. Where several are passed at once, the first is the reason."""
+    """Metric name to limit, in the metric's unit. Where several are exceeded at once, the first is the reason."""
 
     @model_validator(mode="before")
     @classmethod
@@ -46,59 +48,55 @@ class Rule(Config):
         return {"name": value, "limits": RULES[value]}
 
     @model_validator(mode="after")
-    def _keep_known_names_honest(self) -> "Rule":
+    def _check_built_in_name(self) -> "Rule":
         if RULES.get(self.name, self.limits) != self.limits:
             raise ValueError(f"the built-in rule {self.name!r} has other limits; give yours a name of its own")
         return self
 
 
 class Trial(Config):
-    """One pass over the clips and their repeats."""
+    """One pass over all clips and their repeats, in one mode and with one seed."""
 
     mode: Mode = NOMINAL
     seed: int = Field(0, ge=0, lt=2**31)
 
 
-class EvaluatorConfig(Config):
+class EpisodeConfig(Config):
+    """The keys that decide which episodes are played, and how they are judged."""
+
     former_defaults: ClassVar = {
         "criteria": (Rule.model_validate("protomotions-g1"),),
         "repeats": 1,
         "start_nudge": 0.0,
     }
-    rollout_metrics: ClassVar[tuple[str, ...]] = ()
-    """Metrics that a subclass's rollout takes itself."""
 
     criteria: Annotated[tuple[Rule, ...], CommaSeparated] = Field(
         (Rule.model_validate("tracking"), Rule.model_validate("protomotions-g1")), min_length=1
     )
-    """The rules to judge in one pass. The first is primary: it decides `success` and which steps are averaged."""
+    """The rules to judge, of which the first decides `success` and which steps are averaged. The built-in ones are
+    tracking, protomotions-g1, protomotions, phc, sonic, beyondmimic and fall."""
     extra_metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
-    """Built-in metrics that are off by default."""
+    """Built-in metrics to measure that are off by default."""
     custom_metrics: dict[Annotated[str, Field(pattern=r"^\w+$")], StateFunction] = Field(default_factory=dict)
-    """Name to a torch function from a `TrackingState` to [envs]. Rules can set limits on them."""
+    """Your own metrics by name, as torch functions from a `TrackingState` to [envs]. Rules can set limits on them."""
     max_steps: int | None = Field(None, gt=0, lt=2**31)
     """A cap on each episode's control steps, which results report as a cap. None: whole clips."""
     stop_at_failure: bool = True
-    """False plays and averages on after a failure, as ProtoMotions does."""
-    mode: Mode = NOMINAL
-    """The ranges from which each episode draws its conditions."""
+    """Whether an episode ends once all its rules have failed. False plays and averages on, as ProtoMotions does."""
+    mode: SerializeAsAny[Mode] = NOMINAL
+    """The ranges from which each episode draws its conditions: nominal, base_test, execution, or a YAML file."""
     repeats: int | None = Field(None, gt=0)
-    """Episodes of each clip. None: as many as give `MIN_EPISODES` in all."""
+    """Episodes of each clip. None: as many as give 32 in all."""
     start_nudge: float = Field(1e-4, ge=0, le=0.1)
-    """rad. In a mode without `start_joint_pos`, each joint starts off by up to this much in every repeat but the first.
-
-    The dynamics are chaotic, so this shows whether a verdict rests on rounding."""
+    """Radians by which each joint may start off in every repeat but the first, unless the mode has start noise."""
     seed: int = Field(0, ge=0, lt=2**31)
+    """The seed of all that is random in an episode."""
     action_ema: float | None = Field(None, gt=0, le=1)
     """The newest action's weight in a moving average that replaces the policy's output. None: no smoothing."""
     start_lift: float = Field(0.0, ge=0, le=1)
     """Metres above the reference at which episodes start. ProtoMotions uses 0.05."""
     shrink: bool = True
     """Whether the last episodes move to smaller batches. It changes the time taken and no result."""
-    save_rollouts: Path | None = None
-    """A `.motionlib` file for what the robots did: each clip's first episode, up to where it ended."""
-    reweighting: ReweightingConfig | None = ReweightingConfig()
-    """How verdicts move the motion manager's sampling weights. None: they do not."""
 
     @property
     def trial(self) -> Trial:
@@ -108,32 +106,48 @@ class EvaluatorConfig(Config):
         return self.repeats or -(-MIN_EPISODES // num_clips)
 
     def nudge_in(self, mode: Mode) -> float:
-        """The size of the nudge in this mode. One that moves the starting joints itself needs none."""
+        """Returns the size of the nudge in this mode. A mode that has start noise of its own needs none."""
         return 0.0 if mode.start_joint_pos[1] else self.start_nudge
 
-    @property
-    def metric_names(self) -> list[str]:
-        """The metrics that are taken: built-in ones first, then the user's."""
-        requested = self._requested_metrics()
-        return [
-            *(name for name, metric in METRICS.items() if metric.default or name in requested),
-            *self.custom_metrics,
-            *self.rollout_metrics,
-        ]
+    def chosen_metrics(self, available: Mapping[str, MetricInfo]) -> dict[str, MetricInfo]:
+        """Returns the metrics to measure, out of those that an env has: the env's own first, and then the user's."""
+        custom = dict.fromkeys(self.custom_metrics, MetricInfo())
+        requested = {*self.extra_metrics, *(metric for rule in self.criteria for metric in rule.limits)}
+        if unknown := sorted(requested - {*available, *custom}):
+            raise InputError(f"unknown metric {unknown[0]!r}; choose from {', '.join([*available, *custom])}")
+        if taken := sorted(custom.keys() & {*available, *VERDICT_COLUMNS, *CLOSING_COLUMNS}):
+            raise InputError(f"the name {taken[0]!r} is taken; give your metric another")
+        return {name: info for name, info in available.items() if info.default or name in requested} | custom
 
-    def _requested_metrics(self) -> set[str]:
-        return {*self.extra_metrics, *(metric for rule in self.criteria for metric in rule.limits)}
+    @field_validator("criteria")
+    @classmethod
+    def _check_distinct(cls, criteria: tuple[Rule, ...]) -> tuple[Rule, ...]:
+        if len({rule.name for rule in criteria}) < len(criteria):
+            raise ValueError("it names a rule twice; name each once")
+        return criteria
 
-    @model_validator(mode="after")
-    def _check_names(self) -> Self:
-        if unknown := sorted(self._requested_metrics() - {*METRICS, *self.custom_metrics, *self.rollout_metrics}):
-            raise ValueError(
-                f"unknown metric {unknown[0]!r}; choose from {', '.join([*METRICS, *self.custom_metrics])}"
-            )
-        if taken := sorted(self.custom_metrics.keys() & {*METRICS, *VERDICT_COLUMNS, *CLOSING_COLUMNS}):
-            raise ValueError(f"the name {taken[0]!r} is taken; give your metric another")
-        if self.save_rollouts is not None and self.save_rollouts.suffix != packed.SUFFIX:
-            raise ValueError(f"save_rollouts must end in {packed.SUFFIX}")
-        if len({rule.name for rule in self.criteria}) < len(self.criteria):
-            raise ValueError("criteria names a rule twice; name each once")
-        return self
+
+def _check_suffix(path: Path) -> Path:
+    if path.suffix != packed.SUFFIX:
+        raise ValueError(f"it must end in {packed.SUFFIX}")
+    return path
+
+
+class RolloutsConfig(Config):
+    """The key that saves what the robots did."""
+
+    save_rollouts: Annotated[Path, AfterValidator(_check_suffix)] | None = None
+    """A `.motionlib` file for the robots' poses in each clip's first episode, up to where it ended."""
+
+
+class EvaluatorConfig(RolloutsConfig, EpisodeConfig):
+    """The settings of a `MimicEvaluator`."""
+
+    reweighting: ReweightingConfig | None = ReweightingConfig()
+    """How verdicts change the motion manager's sampling weights. None: they do not."""
+
+    @classmethod
+    def of(cls, config: EpisodeConfig) -> "EvaluatorConfig":
+        """Picks the evaluator's keys out of a command's config. One that lacks `reweighting` gets none."""
+        given: dict[str, Any] = {"reweighting": None} | {key: it for key, it in config if key in cls.model_fields}
+        return cls.model_construct(**given)

@@ -1,53 +1,57 @@
-"""All that is needed to reproduce a score."""
+"""Collects all that is needed to reproduce a score."""
 
+import copy
+import hashlib
 import json
 import platform
 import subprocess
+from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from protomotions_eval.env.tracking import TrackingEnv
+from motion_lib.library import ClipInfo
+from protomotions_eval.env.protocol import EvalEnv
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.policies.policy import Policy
+from protomotions_eval.results.provenance import Provenance
 
 _DISTRIBUTION = "protomotions-eval"
 _DEPENDENCIES = ("mujoco", "mujoco-warp", "warp-lang", "torch", "numpy", "isaaclab", "newton")
 
 
-def provenance(env: TrackingEnv, policy: Policy, ranks: int) -> dict[str, Any]:
+def provenance(env: EvalEnv, policy: Policy, ranks: int) -> dict[str, Any]:
+    """Returns the part of the provenance that all trials of an evaluation share."""
     return {
         "commit": _commit(),
         "checkpoint": policy.origin,
         "checkpoint_sha256": policy.digest(),
         "policy_noise": policy.noise_size > 0,
-        "library_sha256": env.motion_lib.digest,
-        "skipped_files": list(env.motion_lib.skipped),
-        "engine": env.sim.name,
+        "library_sha256": digest_of_clips(env.clips),
+        **env.describe(),
         "device": device_name(env.device),
         "versions": _versions(),
         "num_envs": env.num_envs,
         "num_workers": ranks,
-        "cpu_threads": env.sim.threads,
-        "robot": env.robot.identity,
-        "room": env.sim.room.model_dump(),
-        "physics_timestep": env.sim.model.opt.timestep,
         "contract": policy.contract.model_dump(mode="json"),
         "contract_source": policy.contract_source,
     }
 
 
-def settings(config: EvaluatorConfig) -> dict[str, Any]:
-    """The part that differs between the trials of one evaluation."""
-    nudge = config.nudge_in(config.mode) if config.repeats != 1 else 0.0  # Zero unless some episode had one.
-    return {
-        "rule": config.criteria[0].name,
-        "seed": config.seed,
-        "evaluator": config.model_dump(mode="json", include=set(EvaluatorConfig.model_fields)) | {"start_nudge": nudge},
-    }
+def of_trial(shared: dict[str, Any], config: EvaluatorConfig, repeatable: bool) -> Provenance:
+    """Completes the provenance for one trial. `config` has its mode and seed, and the repeats that were played."""
+    nudge = config.nudge_in(config.mode) if config.repeats != 1 else 0.0  # It is 0 unless some episode had one.
+    settings = config.model_dump(mode="json") | {"start_nudge": nudge}
+    own = {"rule": config.criteria[0].name, "seed": config.seed, "evaluator": settings, "repeatable": repeatable}
+    return cast(Provenance, copy.deepcopy(shared) | own)
+
+
+def digest_of_clips(clips: Iterable[ClipInfo]) -> str:
+    """Returns the SHA-256 of a set of clips, whatever their names and order. It equals `MotionLib.digest`."""
+    return hashlib.sha256("".join(sorted(clip.digest for clip in clips)).encode()).hexdigest()
 
 
 def device_name(device: torch.device) -> str:
@@ -64,7 +68,7 @@ def _versions() -> dict[str, str | None]:
 
 @cache
 def _commit() -> str | None:
-    """This package's commit: its checkout's, marked if it has changes, or the one that pip installed from."""
+    """Returns this package's commit: that of its checkout, marked if dirty, or the one that pip installed from."""
     checkout = Path(__file__).parents[2]
     if (checkout / ".git").exists():
         describe = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -1,5 +1,6 @@
-"""From verdicts to sampling chances: clips that fail are trained on more."""
+"""Turns verdicts into sampling weights, so that clips that fail are trained on more."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from pydantic import Field
 
 from motion_lib.errors import InputError
-from motion_lib.library import MotionLib
+from motion_lib.library import ClipInfo
 from motion_lib.options import Selection
 from motion_lib.paths import user_path
 from motion_lib.sources import names_from
@@ -25,6 +26,8 @@ _BIN_SHARE = 0.5  # The most of a clip's starts that its failures attract.
 
 
 class ReweightingConfig(Config):
+    """How an evaluation changes the sampling weights of the training clips."""
+
     success_discount: float = Field(0.999, gt=0, le=1)
     """ProtoMotions' s: a clip that succeeds has its weight multiplied by s^K."""
     failure_discount: float = Field(0.0, ge=0, le=1)
@@ -32,7 +35,7 @@ class ReweightingConfig(Config):
     epochs: int = Field(200, gt=0)
     """ProtoMotions' K, which there is the number of epochs between evaluations."""
     uniform_share: float = Field(0.1, ge=0, le=1)
-    """The share of episodes that ignores the verdicts, so that no clip starves."""
+    """The share of episodes that ignores the verdicts, so that every clip keeps being sampled."""
     stubborn_after: int = Field(5, gt=0)
     """A clip is stubborn once it has failed this many evaluations in a row."""
     stubborn_share: float = Field(0.2, gt=0, le=1)
@@ -52,30 +55,30 @@ class Reweighter:
         bin_failures: [bins], a fading count of the failures just after each time bin.
     """
 
-    def __init__(self, motion_lib: MotionLib, manager: MimicMotionManager, config: ReweightingConfig) -> None:
-        self._motion_lib, self._manager, self._config = motion_lib, manager, config
-        self._prior = manager.weights * ~_excluded(motion_lib, config.exclude)
+    def __init__(self, clips: Sequence[ClipInfo], manager: MimicMotionManager, config: ReweightingConfig) -> None:
+        self._clips, self._manager, self._config = clips, manager, config
+        self._prior = manager.weights * ~_excluded(clips, config.exclude)
         if not self._prior.any():
             raise InputError("reweighting.exclude leaves no clip to train on; exclude fewer")
-        self.weights = np.ones(len(motion_lib))
-        self.streaks = np.zeros(len(motion_lib), np.int64)
+        self.weights = np.ones(len(clips))
+        self.streaks = np.zeros(len(clips), np.int64)
         self.bin_failures = np.zeros(len(manager.bins.clip))
         self._apply()
 
     def update(self, episodes: Episodes) -> None:
-        """A clip has failed if any of its episodes has. Clips that were not scored keep their weight."""
+        """Updates the scored clips' weights. A clip has failed if any of its episodes has."""
         config, bins, failing = self._config, self._manager.bins, ~episodes.primary.success
         failed = np.unique(episodes.motion_ids[failing])
-        passed = np.setdiff1d(episodes.motion_ids, failed)
+        succeeded = np.setdiff1d(episodes.motion_ids, failed)
         floor = 1 / len(self.weights)
-        self.weights[passed] = np.maximum(self.weights[passed] * config.success_discount**config.epochs, floor)
+        self.weights[succeeded] = np.maximum(self.weights[succeeded] * config.success_discount**config.epochs, floor)
         if config.failure_discount:
             growth = max(config.failure_discount**config.epochs, 1 / _MAX_WEIGHT)
             self.weights[failed] = np.minimum(self.weights[failed] / growth, _MAX_WEIGHT)
         else:
             self.weights[failed] = 1
         self.streaks[failed] += 1
-        self.streaks[passed] = 0
+        self.streaks[succeeded] = 0
         if config.time_bins:
             self.bin_failures[np.isin(bins.clip, episodes.motion_ids)] *= _BIN_MEMORY
             before = np.maximum(episodes.primary.steps[failing] // bins.frames - 1, 0)
@@ -83,17 +86,17 @@ class Reweighter:
         self._apply()
 
     def state_dict(self) -> State:
-        """Keyed by each clip's content, so that it survives moved files and a library that grows or shrinks."""
-        digests = np.array([np.frombuffer(bytes.fromhex(clip.digest), np.uint8) for clip in self._motion_lib.clips])
+        """Returns the state with each clip's hash, so that it still fits after files move or the library changes."""
+        digests = np.array([np.frombuffer(bytes.fromhex(clip.digest), np.uint8) for clip in self._clips])
         arrays = {"weights": self.weights, "streaks": self.streaks, "bin_failures": self.bin_failures}
         arrays |= {"digests": digests, "bin_starts": self._manager.bins.starts}
         return {name: torch.tensor(array) for name, array in arrays.items()}
 
     def load_state_dict(self, state: State) -> None:
-        """Clips that the state does not know keep their weight."""
+        """Loads a saved state. Clips that it does not know keep their weight."""
         saved = {name: tensor.numpy() for name, tensor in state.items()}
         places = {digest.tobytes().hex(): place for place, digest in enumerate(saved["digests"])}
-        known = [(i, places[clip.digest]) for i, clip in enumerate(self._motion_lib.clips) if clip.digest in places]
+        known = [(i, places[clip.digest]) for i, clip in enumerate(self._clips) if clip.digest in places]
         if not known:
             raise InputError("its sampling weights are for other clips; give the clips that it was trained on")
         for new, old in known:
@@ -118,10 +121,10 @@ class Reweighter:
         self._manager.set_start_chances(attracted + (1 - _BIN_SHARE * np.minimum(totals, 1)) * bins.uniform)
 
 
-def _excluded(motion_lib: MotionLib, items: tuple[str, ...]) -> np.ndarray:
+def _excluded(clips: Sequence[ClipInfo], items: tuple[str, ...]) -> np.ndarray:
     selection = Selection(None, names_from([_newest_failures(item) for item in items]))
-    selection.check_against({name for clip in motion_lib.clips for name in (clip.name, *clip.aliases)})
-    return np.array([not selection.admits(clip.name, *clip.aliases) for clip in motion_lib.clips])
+    selection.check_against({name for clip in clips for name in (clip.name, *clip.aliases)})
+    return np.array([not selection.admits(clip.name, *clip.aliases) for clip in clips])
 
 
 def _newest_failures(item: str) -> str:

@@ -1,149 +1,185 @@
-"""One batch of envs working on the job queue. Its control step is the evaluator's whole inner loop."""
+"""One batch of envs that works on the job queue. Its control step is the evaluator's whole inner loop."""
 
-import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 import torch
 
 from motion_lib.errors import InputError
-from protomotions_eval.env.history import BodyHistory
-from protomotions_eval.env.metric_manager import MetricManager
-from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator.config import EvaluatorConfig
-from protomotions_eval.evaluator.jobs import NO_JOB, JobTable
-from protomotions_eval.evaluator.recorder import TrajectoryBuffer
-from protomotions_eval.evaluator.termination import Slots, cue, judge
+from protomotions_eval.env.protocol import NO_JOB, EvalEnv, Starts
+from protomotions_eval.evaluator.jobs import JobTable
+from protomotions_eval.evaluator.termination import MeasureArrays, Slots, assign_jobs, score_step
 from protomotions_eval.policies.policy import Policy, PolicyContext
 from protomotions_eval.runtime.graph import CapturedStep
 from protomotions_eval.runtime.kernels import bind, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
-from protomotions_eval.runtime.state import State, Stateful, nested
-from protomotions_eval.sim.simulator import Room
+from protomotions_eval.runtime.state import State, nested, prefixed
 
 STEPS_PER_READ = {"cuda": 16, "cpu": 1}
-"""Control steps between two looks at a rollout, each of which makes the host wait."""
+"""Control steps between host reads of the queue's counters. Each read makes the host wait for the device."""
 
 
 @dataclass(frozen=True)
 class MimicEpisodeContext:
-    """What each env is playing. The tensors are int32 [envs] and live: they change as jobs refill."""
+    """What each env is playing. The tensors are int32 [envs], and change in place as envs take new jobs."""
 
     motion_ids: torch.Tensor
     frame_limits: torch.Tensor
-    """The steps that the env's job will last at most. 0 for a background env."""
+    """The most steps that the env's job will last. 0 for a background env."""
 
 
-class Rollout(Stateful):
-    """Envs that have a job are scored. The others replay training clips and restart as in training."""
+class StepHook:
+    """Adds work to a rollout, such as recording. Each batch gets its own instance, made by calling with the rollout.
+
+    `before_step` and `after_step` are recorded into the CUDA graph, so they must work in place and never wait for the
+    device. The other methods run on the host. A hook should not keep the rollout, or neither would be freed promptly.
+    """
+
+    def reset(self, rollout: "Rollout") -> None:
+        """Runs before all envs are started."""
+
+    def before_steps(self, rollout: "Rollout") -> int | None:
+        """Runs before each stretch of steps, and may return the most steps that the stretch can have."""
+
+    def before_step(self, rollout: "Rollout") -> None:
+        """Runs before the policy is called."""
+
+    def after_step(self, rollout: "Rollout") -> None:
+        """Runs after a step has been measured, before it is scored and before any env restarts."""
+
+    def after_steps(self, rollout: "Rollout") -> None:
+        """Runs after each stretch of steps."""
+
+    def live_state(self) -> State:
+        """Returns the tensors [envs, ...] that must move with an episode to a smaller batch."""
+        return {}
+
+
+MakeHook = Callable[["Rollout"], StepHook]
+
+
+class Rollout:
+    """Steps a batch of envs under a policy. Envs that have a job are scored, and the others run in the background.
+
+    Attributes:
+        jobs: int32 [envs], each env's job, or `NO_JOB`.
+        steps: int32 [envs], the steps of that job that have been scored.
+        faults, outcomes: Those of the env's `Measures`, or zeros if it has none.
+    """
 
     def __init__(
-        self, env: TrackingEnv, policy: Policy, context: PolicyContext, table: JobTable, config: EvaluatorConfig
+        self, env: EvalEnv, policy: Policy, context: PolicyContext, table: JobTable, hooks: Sequence[MakeHook] = ()
     ) -> None:
-        check_policy_input(policy, env)
-        self._policy, self._table, self._config = policy, table, config
-        self._allocate(env, context, BodyHistory(env))
+        self.env, self.context, self.table = env, context, table
+        self._policy, self._make_hooks = policy, hooks
+        envs, device, config = env.num_envs, env.device, table.config
 
-    def resized(self, num_envs: int, room: Room) -> Self:
-        """Another batch on the same jobs, of no more envs. The two share a trail, so only one may be playing."""
-        other, env = copy.copy(self), self.env.resized(num_envs, room)
-        context = PolicyContext(self._policy, env.motion_manager.episode_keys)
-        other._allocate(env, context, BodyHistory(env, within=self._meter.trail))
-        return other
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(envs, *shape, dtype=dtype, device=device)
+
+        self.jobs, self.steps, limits = zeros() + NO_JOB, zeros(), zeros()
+        mask, nudges = zeros(dtype=torch.bool), zeros(dtype=torch.float32)
+        self._starts = Starts(mask, self.jobs, zeros(), zeros(), zeros(), nudges, config.start_lift)
+        self._slots = {name: getattr(self._starts, name) for name in Starts._fields[:-1]}
+        self._slots |= {"steps": self.steps, "frame_limits": limits}
+        clips = self._starts.clips if env.motion_manager is None else env.motion_manager.motion_ids
+        self.episode = MimicEpisodeContext(clips, limits)
+
+        self._action = zeros(env.action_size, dtype=torch.float32)
+        self._smoothed = self._action if config.action_ema is None else torch.zeros_like(self._action)
+        inputs, outputs = [env.observation, context.values], [self._action, context.values]
+        self._act = RowwiseCall("the policy", policy, inputs, outputs, env.threads)
+
+        own_metrics = [name for name in table.metrics if name not in config.custom_metrics]
+        self._measures = measures = env.make_measures(own_metrics, config.custom_metrics, [*config.criteria[0].limits])
+        if measures.values.shape != (envs, len(table.metrics)):
+            raise InputError(f"{type(env).__name__} must measure {', '.join(table.metrics)}, a column for each")
+        self.faults, self.outcomes = (zeros() if it is None else it for it in (measures.faults, measures.outcomes))
+        filled: dict[str, Any] = {"faults": self.faults, "outcomes": self.outcomes}
+        filled |= {"bodies": zeros(0) if measures.bodies is None else measures.bodies}
+        measured = pack(MeasureArrays, **vars(measures) | filled, has_goal=measures.outcomes is not None)
+        self._score_step = bind(score_step, envs, device, table.arrays, pack(Slots, **self._slots), measured)
+        self._assign_jobs = bind(assign_jobs, envs, device, table.arrays, pack(Slots, **self._slots))
+        self._captured_step = CapturedStep(self._step, device) if env.capturable else None
+        self._hooks = [make_hook(self) for make_hook in hooks]
+
+    def resized(self, num_envs: int, room: Any) -> "Rollout":
+        """Returns another batch on the same jobs, with no more envs than this one. Only one of the two may play."""
+        env = self.env.resized(num_envs, room)
+        return Rollout(env, self._policy, PolicyContext(self._policy, env.episode_keys), self.table, self._make_hooks)
 
     def start(self, env_ids: torch.Tensor, jobs: torch.Tensor) -> None:
-        """Resets every env: `env_ids` to these jobs, the others to training clips."""
+        """Resets every env: `env_ids` to these jobs, and the others to background episodes."""
+        for hook in self._hooks:
+            hook.reset(self)
         self.jobs.fill_(NO_JOB)
         self.jobs[env_ids] = jobs
-        self._restarting.fill_(True)
+        self._starts.mask.fill_(True)
         self._restart()
 
     def advance(self) -> int:
-        """Plays the steps up to the host's next look, and returns their number."""
-        steps = STEPS_PER_READ[self.env.device.type]
+        """Plays a stretch of steps, after which the host reads the counters. Returns the number of steps."""
+        limits = [limit for hook in self._hooks if (limit := hook.before_steps(self)) is not None]
+        steps = min(limits, default=STEPS_PER_READ[self.env.device.type])
         for _ in range(steps):
             self.step()
+        for hook in self._hooks:
+            hook.after_steps(self)
         return steps
+
+    def step(self) -> None:
+        (self._captured_step or self._step)()
 
     def take_over(self, other: "Rollout") -> None:
         """Carries on with the other rollout's running jobs, from exactly where they are."""
         running = torch.nonzero(other.jobs != NO_JOB).flatten()
-        saved = other.save_state(running)
+        # Both are copied first, since the two batches may share memory.
+        env_state = other.env.save_state(running)
+        own_state = {name: tensor[running] for name, tensor in other.live_state().items()}
         self.start(running[:0], other.jobs[:0])
-        self.restore_state(saved, slice(0, len(running)))
+        self.env.restore_state(env_state, slice(0, len(running)))
+        for name, tensor in self.live_state().items():
+            tensor[: len(running)] = own_state[name]
 
     @property
     def repeatable(self) -> bool:
-        calls = [self._act, *self._meter.calls, *self.env.observer.calls]
-        return self.env.sim.repeatable and all(call.repeatable for call in calls)
+        return self.env.repeatable and all(call.repeatable for call in (self._act, *self._measures.calls))
 
     def live_state(self) -> State:
-        parts = nested(env=self.env, context=self._context, trail=self._meter.trail)
-        return parts | {"jobs": self.jobs, "frame_limits": self.episode.frame_limits}
-
-    def _allocate(self, env: TrackingEnv, context: PolicyContext, trail: BodyHistory) -> None:
-        """Makes all that has a row for each env."""
-        self.env, self._context = env, context
-        manager, policy, table, config = env.motion_manager, self._policy, self._table, self._config
-        self.jobs = torch.full_like(manager.motion_ids, NO_JOB)
-        self.episode = MimicEpisodeContext(manager.motion_ids, torch.zeros_like(self.jobs))
-        self._restarting = torch.zeros_like(env.done)
-        self._action = torch.zeros_like(env.state.action)
-        self._act = RowwiseCall(
-            "the policy", policy, [env.observation, context.values], [self._action, context.values], env.sim.threads
-        )
-        self._meter = MetricManager(env, config, trail)
-        slots = pack(
-            Slots,
-            jobs=self.jobs,
-            restarting=self._restarting,
-            frame_limits=self.episode.frame_limits,
-            age=env.state.age,
-            faults=env.sim.faults,
-            done=env.done,
-            varied=env.varied,
-            start_nudges=env.start_nudges,
-            **manager.live_state(),
-        )
-        measured = self._meter.values, env.arrays, self._meter.subject
-        self._judge = bind(judge, env.num_envs, env.device, table.arrays, slots, *measured)
-        self._cue = bind(cue, env.num_envs, env.device, table.arrays, slots, env.ranges_index(env.variations))
-        self.tape = TrajectoryBuffer(env, self.jobs, STEPS_PER_READ[env.device.type]) if config.save_rollouts else None
-        self.step = CapturedStep(self._step, env.device)
+        """Returns the tensors [envs, ...] that an episode needs besides the env's own state."""
+        hooks = {f"hook_{index}": hook.live_state() for index, hook in enumerate(self._hooks)}
+        parts = prefixed(slots=self._slots, history=self._measures.history, **hooks)
+        return nested(context=self.context) | parts | {"action": self._smoothed}
 
     def _step(self) -> None:
+        for hook in self._hooks:
+            hook.before_step(self)
         self._act()
-        self.env.step(self._smoothed(self._action))
-        self._measure()
-        if self.tape is not None:
-            self.tape.record()
-        self._judge()
-        # A GPU masks the work instead: asking would make the host wait.
-        if self._restarting.is_cuda or self._restarting.any():
+        if (weight := self.table.config.action_ema) is not None:
+            average = weight * self._action + (1 - weight) * self._smoothed
+            torch.where(self.steps[:, None] == 0, self._action, average, out=self._smoothed)
+        self.env.step(self._smoothed)
+        self._measures.update()
+        for hook in self._hooks:
+            hook.after_step(self)
+        self._score_step()
+        # On a GPU the restart always runs under its mask, because testing the mask would make the host wait.
+        if self._starts.mask.is_cuda or self._starts.mask.any():
             self._restart()
 
-    def _measure(self) -> None:
-        self._meter.measure()
-
     def _restart(self) -> None:
-        self.env.motion_manager.sample(self._restarting)
-        self._cue()
-        self.env.reset(self._restarting, self._config.start_lift)
-        self._context.reset(self._restarting)
-
-    def _smoothed(self, action: torch.Tensor) -> torch.Tensor:
-        weight, state = self._config.action_ema, self.env.state
-        if weight is None:
-            return action
-        return torch.where(state.age[:, None] == 0, action, weight * action + (1 - weight) * state.action)
+        self._assign_jobs()
+        self.env.start(self._starts)
+        self.context.reset(self._starts.mask)
 
 
-def check_policy_input(policy: Policy, env: TrackingEnv) -> None:
-    """Tries the policy on one observation, so that a wrong width is reported term by term."""
+def check_policy_input(policy: Policy, env: EvalEnv) -> None:
+    """Tries the policy on one observation, so that a wrong width is reported with the terms that make it up."""
     try:
         policy(env.observation[:1].clone(), env.observation.new_zeros(1, policy.context_size))
     except RuntimeError as error:
-        terms = ", ".join(f"{name} {width}" for name, width in env.observer.widths)
+        terms = ", ".join(f"{name} {width}" for name, width in env.observation_terms)
         raise InputError(
             f"{policy.source or 'the policy'}: it fails on the {env.observation.shape[1]} numbers that its contract "
             f"describes ({terms}): {str(error).splitlines()[0]}; correct the contract"

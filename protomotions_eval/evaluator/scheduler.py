@@ -1,36 +1,32 @@
-"""Drains a job queue: shrinks the batch as the jobs run out, and redoes in more room what overflowed."""
+"""Plays a queue of jobs. It shrinks the batch as they run out, and redoes overflowed episodes with larger buffers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from motion_lib.errors import InputError
 from protomotions_eval.evaluator.jobs import ENDED, SCORED_STEPS, JobTable
 from protomotions_eval.evaluator.rollout import Rollout
-from protomotions_eval.model.state import CONTACT_OVERFLOW
 from protomotions_eval.runtime.kernels import ints
-from protomotions_eval.sim.simulator import Room
 
-# On an H100 the time of a step follows the env count down to the first of these, and falls slowly to the second.
-_FILLS_A_GPU, _FEWEST_ON_A_GPU = 2048, 2
-# Seconds there: a bound on building and recording a batch, and what each env and each doubling adds to a step.
+# On an H100, a step's time is proportional to the env count down to this size, and falls only slowly below it.
+_FILLS_A_GPU = 2048
+_FEWEST_ON_A_GPU = 2
+# Seconds on an H100: to build and record a batch, and what each env and each doubling of the envs adds to a step.
 _RECORDING, _EACH_ENV, _EACH_DOUBLING = 0.15, 0.83e-6, 0.07e-3
-# Past this many constraint rows MuJoCo Warp takes another GPU solver, which rounds differently.
-_ROWS_OF_ONE_SOLVER = 512
 
 
 class Progress(NamedTuple):
-    """Steps are env-steps, counted from the start of the evaluation."""
+    """How far an evaluation has come. Steps are env-steps, counted from its start."""
 
     episodes_ended: int
     episodes: int
     scored_steps: int
     """Steps of envs that held a job."""
     simulated_steps: int
-    """Those and the steps of background envs."""
+    """Steps of all envs, background ones included."""
     planned_steps: int
     """The scored steps if no episode stops early."""
     rollout: Rollout
@@ -38,20 +34,20 @@ class Progress(NamedTuple):
 
 
 class Scheduler:
-    """Keeps every batch that it builds, so that a later evaluation records no graph again.
+    """Runs jobs on rollouts of several sizes. It keeps each one, so that a later evaluation records no graph again.
 
     Attributes:
         first: The rollout over the agent's own env.
         current: The rollout that is running, or that ran last.
-        redone: Episodes of the last `drain` that were started again in more room.
+        redone: Episodes of the last `drain` that were started again with larger buffers.
     """
 
     def __init__(self, first: Rollout, table: JobTable, shrink: bool) -> None:
         self.first = self.current = first
-        self._table, self._ladder = table, [first.env.num_envs]
-        while shrink and first.env.sim.resizable and (size := _smaller(self._ladder[-1], first.env.device)):
-            self._ladder.append(size)
-        self._rollouts = {(first.env.num_envs, first.env.sim.room): first}
+        self._table, self._sizes = table, [first.env.num_envs]
+        while shrink and first.env.resizable and (size := _smaller(self._sizes[-1], first.env.device)):
+            self._sizes.append(size)
+        self._rollouts = {(first.env.num_envs, first.env.room): first}
         self.redone = self.scored_steps = self.simulated_steps = 0
 
     @property
@@ -61,9 +57,9 @@ class Scheduler:
     def prepare(self, jobs: int) -> None:
         """Records each smaller batch that so many jobs could come to, so that no later evaluation stops to do it."""
         no_jobs = self.first.jobs[:0]
-        for size in self._ladder[1:] if no_jobs.is_cuda else ():
-            if size <= self._size_for(jobs) and (size, self.first.env.sim.room) not in self._rollouts:
-                rollout = self._rollout(size, self.first.env.sim.room)
+        for size in self._sizes[1:] if no_jobs.is_cuda else ():
+            if size <= self._size_for(jobs) and (size, self.first.env.room) not in self._rollouts:
+                rollout = self._rollout(size, self.first.env.room)
                 rollout.start(no_jobs.long(), no_jobs)
                 for _ in range(2):
                     rollout.step()
@@ -86,12 +82,7 @@ class Scheduler:
             if not len(jobs):
                 return
             self.redone += len(jobs)
-            room = _larger(self.current.env.sim.room, np.bitwise_or.reduce(overflow))
-            if not self.first.env.sim.resizable:
-                raise InputError(
-                    f"{len(jobs):,} episodes lost contacts or constraints, and this simulator cannot grow; "
-                    f"give it room.contacts={room.contacts} and room.constraints={room.constraints}"
-                )
+            room = self.current.env.more_room(int(np.bitwise_or.reduce(overflow)))
             self.current = self._rollout(self._size_for(len(jobs)), room)
             env_ids = torch.arange(self.current.env.num_envs, device=env_ids.device)
 
@@ -108,7 +99,7 @@ class Scheduler:
             report(unfinished)
             queue_is_empty = unfinished <= len(env_ids)
             if unfinished and queue_is_empty and self._pays_to_move(size := self._size_for(unfinished)):
-                smaller = self._rollout(size, self.current.env.sim.room)
+                smaller = self._rollout(size, self.current.env.room)
                 smaller.take_over(self.current)
                 self.current = smaller
 
@@ -116,43 +107,30 @@ class Scheduler:
         env = self.current.env
         if size >= env.num_envs:
             return False
-        if env.device.type != "cuda" or (size, env.sim.room) in self._rollouts:
+        if env.device.type != "cuda" or (size, env.room) in self._rollouts:
             return True
-        steps_left = int((self.current.episode.frame_limits - env.state.age).max())
+        steps_left = int((self.current.episode.frame_limits - self.current.steps).max())
         return repays_recording(env.num_envs, size, steps_left)
 
     def _size_for(self, jobs: int) -> int:
-        """The smallest batch of the ladder that holds this many jobs at once."""
-        return min((size for size in self._ladder if size >= jobs), default=self._ladder[0])
+        """Returns the smallest batch size that holds this many jobs at once."""
+        return min((size for size in self._sizes if size >= jobs), default=self._sizes[0])
 
-    def _rollout(self, num_envs: int, room: Room) -> Rollout:
+    def _rollout(self, num_envs: int, room: Hashable) -> Rollout:
         if (num_envs, room) not in self._rollouts:
             self._rollouts[num_envs, room] = self.first.resized(num_envs, room)
         return self._rollouts[num_envs, room]
 
 
 def repays_recording(num_envs: int, smaller: int, steps: int) -> bool:
-    """Whether so many steps on a GPU end sooner in a smaller batch that has yet to be recorded."""
+    """Whether, on a GPU, this many steps save more time in a smaller batch than recording its graph takes."""
     return steps * (_EACH_ENV * (num_envs - smaller) + _EACH_DOUBLING * math.log2(num_envs / smaller)) > _RECORDING
 
 
 def _smaller(size: int, device: torch.device) -> int:
-    """The ladder's next size, or 0 at its end. A CPU pays for every env; on a GPU each size costs a recording."""
+    """Returns the next batch size, or 0 if there is none. A GPU takes larger strides, since each size costs a graph."""
     if device.type != "cuda":
         return size * 3 // 4
     if size > _FILLS_A_GPU:
         return size // 2
     return size // 4 if size // 4 >= _FEWEST_ON_A_GPU else 0
-
-
-def _larger(room: Room, overflow: int) -> Room:
-    """Contacts grow first and alone. A full pool voids innocent jobs, and these must keep their number of
-    constraint rows, since it can decide the solver."""
-    resource = "contacts" if overflow & CONTACT_OVERFLOW else "constraints"
-    size = 2 * getattr(room, resource)
-    if resource == "constraints" and room.constraints < _ROWS_OF_ONE_SOLVER:
-        size = min(size, _ROWS_OF_ONE_SOLVER)
-    try:
-        return Room.model_validate(dict(room) | {resource: size})
-    except ValueError:
-        raise RuntimeError(f"episodes overflow even {room}, which is as much room as a robot can need") from None

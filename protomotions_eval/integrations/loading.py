@@ -10,7 +10,7 @@ import torch
 from motion_lib.errors import InputError, error_context
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
-from protomotions_eval.env.tracking import check_contract
+from protomotions_eval.env.robot_env import check_contract
 from protomotions_eval.model.contract import Contract
 from protomotions_eval.model.motions import as_library, is_in_memory, load_motions
 from protomotions_eval.policies.contract_files import SourcedContract, choose_contract
@@ -18,7 +18,7 @@ from protomotions_eval.policies.loading import load_policy_file
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.tasks.policy import ChunkPolicy
 from protomotions_eval.tasks.task import Task
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.tasks.tracking import TrackingConfig
 from protomotions_eval.utils.files import is_url
 
 _SOURCES = "a LeRobot checkpoint's folder, an http:// URL, or `expert`"
@@ -74,13 +74,13 @@ def load_chunk_policy(
 
 
 def open_inputs(
-    schema: type[ScoreConfig],
+    schema: type[TrackingConfig],
     policy: str | Path | Policy,
     motions: Any,
     config: str | Path | None,
     settings: dict[str, Any],
 ) -> tuple[Policy, MotionLib, Any]:
-    """The policy, the library and the validated settings, from the arguments of `score`."""
+    """Returns the policy, the library and the validated settings, given the arguments of `score`."""
     in_memory = is_in_memory(motions)
     options = schema.load(config, settings if in_memory or motions is None else settings | {"motions": motions})
     if not isinstance(policy, Policy):

@@ -2,16 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from protomotions_eval.env.metrics import METRICS
 from protomotions_eval.sim import SimConfig
-from protomotions_eval.tasks.env import Lookahead
 from protomotions_eval.tasks.task import BASE_TEST, TaskMode, TaskTrial
 from protomotions_eval.utils.config import CommaSeparated
 from protomotions_eval.utils.files import is_url
+
+Lookahead = Literal["chunk", "hold"]
 
 MAX_EPISODES = 100_000
 DEFAULT_IMAGE_SIZE = (224, 224)
@@ -38,16 +39,19 @@ class TaskConfig(SimConfig):
     task: str
     """`touch`, `navigate`, or a task that another package has registered."""
     mode: TaskMode = BASE_TEST
+    """How the scene varies: base_test, execution, vision, semantic, or a YAML file."""
     episodes: int = Field(60, gt=0, le=MAX_EPISODES)
+    """The number of episodes."""
     seed: int = Field(0, ge=0, lt=2**31)
+    """The seed from which each episode's own is derived."""
     tracker: _File | None = None
     """The tracker that follows `semantic_v3` actions. None: the shipped one."""
     decoder: _File | None = None
     """An ONNX decoder in SONIC's layout. It takes the tracker's place, for `latent64` actions."""
     contract: Path | None = None
-    """The tracker's or the decoder's, as for `score`."""
+    """The contract of the tracker or the decoder, given as for `score`."""
     lookahead: Lookahead = "chunk"
-    """What a tracker gets for frames to come: the chunk's later rows and then its last, or the current row."""
+    """What a tracker sees of future frames: the chunk's later rows (`chunk`), or the current row (`hold`)."""
     chunk_steps: PositiveInt | None = None
     """The policy is asked again after this many steps of a chunk. None: when all of it is played."""
     image_size: Annotated[tuple[_Side, _Side], BeforeValidator(_as_height_and_width)] | None = None
@@ -59,7 +63,9 @@ class TaskConfig(SimConfig):
     max_steps: int | None = Field(None, gt=0, lt=2**31)
     """An earlier time-out than the task's, which results report as a cap."""
     extra_metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
+    """Built-in metrics to measure that are off by default."""
     shrink: bool = True
+    """Whether the last episodes move to smaller batches."""
     media: bool = True
     """Whether a result's folder gets pictures and videos."""
 

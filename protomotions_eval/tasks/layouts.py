@@ -1,4 +1,4 @@
-"""Every episode of a run, set out before the first begins. They are numbered as jobs are: by trial, then repeat."""
+"""The scene of every episode of a run, drawn before the first one begins."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from protomotions_eval.tasks.task import Stage, Task, TaskTrial
 
 
 class EpisodeLayouts:
-    """`scenery`, on the device, and `seeds` have an entry for each episode."""
+    """`seeds`, and `scenes` on the device, have an entry for each episode, by trial and then repeat, as jobs do."""
 
     def __init__(self, task: Task, trials: Sequence[TaskTrial], episodes: int, device: torch.device) -> None:
         self.task, self.trials, self.episodes = task, trials, episodes
@@ -32,7 +32,7 @@ class EpisodeLayouts:
         half_turns = np.reshape([stage.headings for stage in stages], (*shape, 1)) / 2
         if not (np.isfinite(places).all() and np.isfinite(half_turns).all()):
             raise InputError(f"task {task.name} puts a prop at a place that is not finite; fix its scene")
-        self.scenery = SceneState(
+        self.scenes = SceneState(
             prop_pos=floats(places, device),
             prop_quat=floats(np.cos(half_turns) * [1, 0, 0, 0] + np.sin(half_turns) * [0, 0, 0, 1], device),
             looks=ints([stage.looks for stage in stages], device),
@@ -42,7 +42,7 @@ class EpisodeLayouts:
         )
 
     def clip(self, job: int) -> ClipInfo:
-        """An episode as a result knows it."""
+        """Returns the name and hash under which a result lists the episode."""
         trial, repeat = divmod(job, self.episodes)
         name, seed = self.task.name, self.trials[trial].seed
         return ClipInfo(f"{name}-seed{seed}-{repeat:05}", episode_digest(name, seed, repeat), None, ())
@@ -51,7 +51,7 @@ class EpisodeLayouts:
         return self._draws[job]
 
     def conditions(self, jobs: np.ndarray) -> dict[str, np.ndarray]:
-        """What these episodes drew, by name. One that made no such draw has NaN or the empty string."""
+        """Returns what these episodes drew, by name. One that made no such draw has NaN or the empty string."""
         rows = [self._draws[job] for job in jobs]
         blanks: dict[str, Any] = {name: "" if isinstance(row[name], str) else np.nan for row in rows for name in row}
         return {name: np.array([row.get(name, blank) for row in rows]) for name, blank in blanks.items()}

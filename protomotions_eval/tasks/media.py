@@ -10,7 +10,7 @@ from protomotions_eval.rendering.video import write_image, write_video
 from protomotions_eval.results.media import MediaItem, add_media, media_path
 from protomotions_eval.tasks.camera import Camera, brightness, overhead_model
 from protomotions_eval.tasks.protocol import FPS
-from protomotions_eval.tasks.runner import TIMEOUT, Episode
+from protomotions_eval.tasks.runner import Episode
 from protomotions_eval.tasks.task import TaskMode
 
 _PICTURES = 4
@@ -22,7 +22,7 @@ _MARGIN = 0.85  # m around the root and the props.
 class TaskMedia:
     """Keeps a few episodes of one trial as they end: the first ones, and one success and one failure.
 
-    Those two head the successes and the failures in the page's table: the first success, and the earliest failure.
+    Those two are the first success and the earliest failure, which come first in the report's table.
     """
 
     def __init__(self, mode: TaskMode) -> None:
@@ -30,12 +30,13 @@ class TaskMedia:
         self._pictured: dict[int, Episode] = {}
         self._filmed: dict[bool, tuple[tuple[int, int], Episode]] = {}
 
-    def offer(self, repeat: int, success: bool, fetch: Callable[[int], Episode], index: int) -> None:
+    def offer(self, repeat: int, failure: str, steps: int, fetch: Callable[[], Episode]) -> None:
+        """Keeps the episode if it is one of those wanted. Only then is it copied from the device."""
         if repeat < max(_PICTURES, len(self._mode.lighting)):
-            self._pictured[repeat] = fetch(index)
-        place = 0 if success else _steps_before_failure(fetch(index)), repeat
+            self._pictured[repeat] = fetch()
+        success, place = not failure, (steps if failure else 0, repeat)
         if success not in self._filmed or place < self._filmed[success][0]:
-            self._filmed[success] = place, fetch(index)
+            self._filmed[success] = place, fetch()
 
     def write(self, folder: Path) -> None:
         items = [self._picture(episode, folder) for _, episode in sorted(self._pictured.items())]
@@ -63,15 +64,10 @@ class TaskMedia:
             yield MediaItem(file=path.name, caption=caption, clip=episode.name, repeat=0, success=episode.success)
 
 
-def _steps_before_failure(episode: Episode) -> int:
-    """The `steps` of its row, which leave out the step of a fall."""
-    return len(episode.qpos) - (episode.failure != TIMEOUT)
-
-
 def _overhead_camera(episode: Episode) -> Camera:
-    """It stands still, with the robot's whole path and the props that are out in view."""
+    """Returns a fixed camera that sees the robot's whole path and every prop that is above the floor."""
     points = np.vstack([episode.qpos[:, :3], episode.prop_pos[episode.prop_pos[:, 2] >= 0]])
     centre = (points.min(axis=0) + points.max(axis=0)) / 2
     radius = float(np.hypot(np.linalg.norm(points - centre, axis=1).max(), _MARGIN))
     model = overhead_model(episode.task, centre, radius)
-    return Camera(model, episode.task.scene, _OVERHEAD_SIZE, episode.pilot.camera.device)
+    return Camera(model, episode.task.scene, _OVERHEAD_SIZE, episode.runner.camera.device)

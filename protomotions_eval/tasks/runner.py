@@ -1,54 +1,54 @@
-"""The host's side of a task: it shows the camera policy what some envs see, and queues its answer."""
+"""Runs a camera policy in a task's rollout, and hands out the episodes that end.
+
+The host asks the policy for the envs whose chunks have run out, and then replays the control step until the next chunk
+does. An env that takes a new job in between waits for that request, so that chunks of one length stay in step.
+"""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 import torch
 
 from motion_lib.errors import InputError
-from protomotions_eval.evaluator.config import EvaluatorConfig, Trial
-from protomotions_eval.evaluator.jobs import FAILED_NON_FINITE, NO_JOB, NOT_FAILED, JobTable
-from protomotions_eval.evaluator.mimic import FrozenAgent, MimicEvaluator
-from protomotions_eval.evaluator.rollout import Rollout
-from protomotions_eval.policies.policy import Policy, PolicyContext
-from protomotions_eval.results.result import NON_FINITE_REASON, Episodes, MetricColumn, Verdicts
+from protomotions_eval.env.protocol import NO_JOB
+from protomotions_eval.evaluator.recorder import Recorder
+from protomotions_eval.evaluator.rollout import MakeHook, Rollout, StepHook
 from protomotions_eval.runtime.kernels import floats, ints
-from protomotions_eval.runtime.state import State, nested
+from protomotions_eval.runtime.state import State
 from protomotions_eval.tasks import protocol
 from protomotions_eval.tasks.camera import Camera, head_model
 from protomotions_eval.tasks.config import TaskConfig
-from protomotions_eval.tasks.env import APPROACH, DISTANCE, FALL, READINGS, SUCCESS, GoalChecker, TaskEnv
+from protomotions_eval.tasks.env import TaskEnv
 from protomotions_eval.tasks.layouts import EpisodeLayouts
 from protomotions_eval.tasks.policy import ChunkPolicy, Sight
-from protomotions_eval.tasks.protocol import LATENT_SIZE, encode_states
-from protomotions_eval.tasks.task import Task, TaskMode
+from protomotions_eval.tasks.protocol import encode_states
+from protomotions_eval.tasks.task import Task
 
 _MAX_VALUE = 1e6
 
-TIMEOUT = "timeout"
-
-# The metrics that mean something without a reference.
-_OF_THE_ROBOT_ALONE = ("normalized_jerk", "high_jerk", "action_delta", "torque", "power", "foot_slip")
+OnEnded = Callable[[int, str, int, Callable[[], "Episode"]], None]
+"""Takes a job that has ended, its failure, its steps, and a function that copies it from the device during the call."""
 
 
 class ChunkPolicyRunner:
-    """One serves all batches of a run.
+    """Shows a camera policy what the envs see, and queues its chunks. One runner serves all batches of a run.
 
     Attributes:
-        widths: Those that an action may have.
-        width: That of the policy's actions, once it has given any.
-        seconds: Spent in the policy.
+        widths: The numbers of elements that an action may have.
+        width: The number that the policy's actions have, once it has given any.
+        seconds: The time spent in the policy.
     """
 
     policy: ChunkPolicy
+    _on_ended: OnEnded
 
-    def __init__(self, staging: EpisodeLayouts, config: TaskConfig, image_size: tuple[int, int]) -> None:
-        self.staging, self.image_size, self._config = staging, image_size, config
-        self._robot, self._device = staging.task.embodiment.robot, staging.scenery.floor.device
+    def __init__(self, layouts: EpisodeLayouts, config: TaskConfig, image_size: tuple[int, int]) -> None:
+        self.layouts, self.image_size, self._config = layouts, image_size, config
+        self._robot, self._device = layouts.task.embodiment.robot, layouts.scenes.floor.device
         self.latent, self.blind = config.decoder is not None, config.blind
         latent_widths = protocol.LATENT_SIZE, protocol.LATENT_SIZE + len(protocol.HANDS)
         self.widths = latent_widths if self.latent else (len(protocol.action_names(self._robot)),)
@@ -56,21 +56,27 @@ class ChunkPolicyRunner:
 
     @cached_property
     def camera(self) -> Camera:
-        task = self.staging.task
+        task = self.layouts.task
         return Camera(head_model(task), task.scene, self.image_size, self._device)
 
-    def engage(self, policy: ChunkPolicy) -> None:
-        self.policy, self.width, self.seconds = policy, 0, 0.0
+    @property
+    def hooks(self) -> list[MakeHook]:
+        """The hooks that the evaluator of a `TaskEnv` needs."""
+        return [lambda rollout: _ChunkHook(self, rollout), self._make_recorder]
+
+    def use(self, policy: ChunkPolicy, on_ended: OnEnded) -> None:
+        """Sets the policy for the next evaluation."""
+        self.policy, self._on_ended, self.width, self.seconds = policy, on_ended, 0, 0.0
 
     def ask(self, env: TaskEnv, rows: np.ndarray, jobs: np.ndarray, slots: np.ndarray, starting: np.ndarray) -> None:
-        """Gets a chunk for these rows of the env. The other arrays describe them."""
+        """Gets a chunk for these rows of the env. The other arrays have an entry for each of the rows."""
         envs = ints(rows, self._device)
         sight = self._sight(env, envs, jobs, slots)
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # The drawing is our time.
+            torch.cuda.synchronize(self._device)  # The time of drawing must not count as the policy's.
         started = time.perf_counter()
         if starting.any():
-            self.policy.reset(slots[starting].tolist(), [self.staging.seeds[job] for job in jobs[starting]])
+            self.policy.reset(slots[starting].tolist(), [self.layouts.seeds[job] for job in jobs[starting]])
         chunk = torch.as_tensor(self.policy.predict(sight)).to("cpu", torch.float32).numpy(force=True)
         self.seconds += time.perf_counter() - started
 
@@ -89,11 +95,11 @@ class ChunkPolicyRunner:
         qpos, qvel = env.state.qpos[envs], env.state.qvel[envs]
         state = floats(protocol.encode_states(self._robot, qpos.cpu().numpy(), qvel.cpu().numpy()), self._device)
         if self.policy.uses_camera and not self.blind:
-            images = self.camera.draw(qpos, self.staging.scenery.rows(ints(jobs, self._device)))
+            images = self.camera.draw(qpos, self.layouts.scenes.rows(ints(jobs, self._device)))
         else:
             images = torch.zeros(len(envs), *self.image_size, 3, dtype=torch.uint8, device=self._device)
         world = env.world(envs) if self.policy.privileged else None
-        return Sight(slots.tolist(), images, state, self.staging.task.instruction, world)
+        return Sight(slots.tolist(), images, state, self.layouts.task.instruction, world)
 
     def _check(self, chunk: np.ndarray, rows: int) -> None:
         widths = (self.width,) if self.width else self.widths
@@ -107,12 +113,69 @@ class ChunkPolicyRunner:
             raise ValueError(f"its chunk holds NaN or a number beyond {_MAX_VALUE:g}; check its weights and statistics")
         self.width = chunk.shape[2]
 
+    def _make_recorder(self, rollout: Rollout) -> Recorder:
+        env = _env_of(rollout)
+        return Recorder(rollout, self._report_ended, before=[env.state.qpos, env.state.qvel], capacity=env.task.steps)
+
+    def _report_ended(self, recorder: Recorder, rollout: Rollout) -> None:
+        """Each episode stays on the device, where its env's rows hold it until the env gets its next chunk."""
+        env, table = _env_of(rollout), rollout.table
+        ended = torch.nonzero((recorder.counts > 0) & (env.queue.due == 0)).flatten()
+        if not len(ended):
+            return
+        jobs, lengths = recorder.labels[ended, 0, 0].cpu().numpy(), recorder.counts[ended].tolist()
+        recorder.counts[ended] = 0
+        (verdicts,) = table.verdicts(table.read("failure", jobs), table.read("survived", jobs)).values()
+        rows, failures = ended.tolist(), verdicts.failure.tolist()
+
+        def fetch(i: int) -> Episode:
+            poses = recorder.rows[rows[i], : lengths[i]].cpu().numpy().copy()
+            actions = env.queue.actions[rows[i], : lengths[i], : self.width].cpu().numpy().copy()
+            qpos, qvel = np.split(poses, [env.sim.model.nq], axis=1)
+            return Episode(int(jobs[i]), failures[i], qpos, qvel, actions, self)
+
+        for i in np.flatnonzero(table.read("overflow", jobs) == 0).tolist():  # The others will be played again.
+            self._on_ended(int(jobs[i]), failures[i], int(verdicts.steps[i]), partial(fetch, i))
+
+
+class _ChunkHook(StepHook):
+    """Asks for chunks between stretches of steps, and feeds them to the tracker during the steps."""
+
+    def __init__(self, runner: ChunkPolicyRunner, rollout: Rollout) -> None:
+        self._runner, self._envs = runner, torch.arange(rollout.env.num_envs, device=rollout.env.device)
+        self._slots = torch.zeros_like(rollout.jobs)  # Each env's place in the policy's memory.
+
+    def reset(self, rollout: Rollout) -> None:
+        self._slots.copy_(self._envs)
+
+    def before_steps(self, rollout: Rollout) -> int:
+        env = _env_of(rollout)
+        jobs, slots, ages, due = torch.stack([rollout.jobs, self._slots, env.state.age, env.queue.due]).cpu().numpy()
+        playing = np.flatnonzero(jobs != NO_JOB)
+        if (asking := playing[ages[playing] == due[playing]]).size:
+            self._runner.ask(env, asking, jobs[asking], slots[asking], due[asking] == 0)
+        due, limits = torch.stack([env.queue.due, rollout.episode.frame_limits]).cpu().numpy()
+        return int(min((due - ages)[playing].min(), (limits - ages)[playing].max()))
+
+    def before_step(self, rollout: Rollout) -> None:
+        env = _env_of(rollout)
+        if self._runner.latent:  # A decoder takes its token from the policy context.
+            rollout.context.values.copy_(env.queue.actions[self._envs, env.state.age, : protocol.LATENT_SIZE])
+        env.observe()
+
+    def live_state(self) -> State:
+        return {"slots": self._slots}
+
+
+def _env_of(rollout: Rollout) -> TaskEnv:
+    return cast(TaskEnv, rollout.env)
+
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """Arrays have a row for each control step: the robot before the step, and the action that it then followed.
+    """One episode of a task. Arrays have a row for each step: the robot before it, and the action that it followed.
 
-    It holds no pictures. A picture depends on the pose and the scenery alone, so they are drawn on request.
+    It holds no pictures. A picture depends on the pose and the scene alone, so they are drawn on request.
     """
 
     job: int
@@ -123,7 +186,7 @@ class Episode:
     qvel: np.ndarray
     actions: np.ndarray
     """float32 [steps, width], as the policy gave them."""
-    pilot: "ChunkPolicyRunner"
+    runner: ChunkPolicyRunner
 
     @property
     def success(self) -> bool:
@@ -131,29 +194,29 @@ class Episode:
 
     @property
     def task(self) -> Task:
-        return self._staging.task
+        return self.runner.layouts.task
 
     @property
     def name(self) -> str:
         """The `clip` of its row in the result."""
-        return self._staging.clip(self.job).name
+        return self.runner.layouts.clip(self.job).name
 
     @property
     def trial(self) -> int:
-        return self.job // self._staging.episodes
+        return self.job // self.runner.layouts.episodes
 
     @property
     def seed(self) -> int:
-        return self._staging.seeds[self.job]
+        return self.runner.layouts.seeds[self.job]
 
     @property
     def draws(self) -> dict[str, float | str]:
-        return self._staging.draws(self.job)
+        return self.runner.layouts.draws(self.job)
 
     @property
     def prop_pos(self) -> np.ndarray:
-        """[props, 3]"""
-        return self._staging.scenery.prop_pos[self.job].cpu().numpy()
+        """[props, 3], the props' positions."""
+        return self.runner.layouts.scenes.prop_pos[self.job].cpu().numpy()
 
     @property
     def states(self) -> np.ndarray:
@@ -161,175 +224,12 @@ class Episode:
         return encode_states(self.task.embodiment.robot, self.qpos, self.qvel)
 
     def images(self, camera: Camera | None = None, every: int = 1) -> Iterator[np.ndarray]:
-        """uint8 [height, width, 3] for each step. By default from the head camera, as a policy is given them."""
+        """Yields a uint8 image [height, width, 3] for each step, by default the one that the policy was given."""
         poses = self.qpos[::every]
-        if camera is None and self.pilot.blind:
-            yield from (np.zeros((*self.pilot.image_size, 3), np.uint8) for _ in poses)
+        if camera is None and self.runner.blind:
+            yield from (np.zeros((*self.runner.image_size, 3), np.uint8) for _ in poses)
             return
-        camera = camera or self.pilot.camera
+        camera = camera or self.runner.camera
         for qpos in floats(poses, camera.device).split(camera.batch):
-            scenery = self._staging.scenery.rows(ints([self.job] * len(qpos), camera.device))
-            yield from camera.draw(qpos, scenery).cpu().numpy()
-
-    @property
-    def _staging(self) -> EpisodeLayouts:
-        return self.pilot.staging
-
-
-class TaskTable(JobTable):
-    def __init__(
-        self,
-        env: TaskEnv,
-        config: EvaluatorConfig,
-        trials: Sequence[Trial],
-        staging: EpisodeLayouts,
-        has_reference: bool,
-    ) -> None:
-        super().__init__(env, config, trials)
-        self.staging, self._has_reference = staging, has_reference
-
-    def verdicts(self, jobs: np.ndarray) -> Verdicts:
-        """Of jobs that have ended. To the referee, one that timed out has simply played to its end."""
-        failure, steps = self.read("failure", jobs)[:, 0], self.read("survived", jobs)[:, 0]
-        reached = self.read("maxima", jobs)[:, self._config.metric_names.index(SUCCESS)] > 0
-        cases = [failure == FAILED_NON_FINITE, failure != NOT_FAILED, ~reached]
-        return Verdicts(np.select(cases, [NON_FINITE_REASON, FALL, TIMEOUT], ""), steps)
-
-    def episodes(self, jobs: np.ndarray, rows: dict[str, np.ndarray]) -> Episodes:
-        played, verdicts = super().episodes(jobs, rows), self.verdicts(jobs)
-        metrics = {DISTANCE: replace(played.metrics[DISTANCE], unit="m")}
-        metrics |= {name: self._kept(name, column) for name, column in played.metrics.items() if name not in READINGS}
-        return replace(
-            played,
-            clips=[self.staging.clip(job) for job in jobs.tolist()],
-            motion_ids=played.repeats,
-            repeats=np.zeros_like(played.repeats),
-            verdicts={self.staging.task.name: verdicts},
-            metrics=metrics,
-            failure_bodies=np.full(len(jobs), ""),
-            conditions=self.staging.conditions(jobs) | played.conditions,
-            goal_progress=np.where(verdicts.success, 1, played.metrics[APPROACH].maxima.astype(float).clip(0, 1)),
-        )
-
-    def _kept(self, name: str, column: MetricColumn) -> MetricColumn:
-        if self._has_reference or name.startswith(_OF_THE_ROBOT_ALONE):
-            return column
-        return replace(column, counts=np.zeros_like(column.counts))
-
-
-Ending = Callable[[np.ndarray, Verdicts, Callable[[int], Episode]], None]
-"""Is given jobs that have just ended, their verdicts, and a way to fetch the i-th from the device while it lasts."""
-
-
-class TaskRollout(Rollout):
-    env: TaskEnv
-    _table: TaskTable
-
-    def __init__(
-        self,
-        env: TaskEnv,
-        tracker: Policy,
-        context: PolicyContext,
-        table: TaskTable,
-        config: EvaluatorConfig,
-        pilot: ChunkPolicyRunner,
-        on_ending: Ending,
-    ) -> None:
-        super().__init__(env, tracker, context, table, config)
-        self._pilot, self._on_ending = pilot, on_ending
-
-    def start(self, env_ids: torch.Tensor, jobs: torch.Tensor) -> None:
-        self._slots.copy_(self._rows)
-        super().start(env_ids, jobs)
-
-    def advance(self) -> int:
-        env, queue = self.env, self.env.queue
-        jobs, slots, ages, due = torch.stack([self.jobs, self._slots, env.state.age, queue.due]).cpu().numpy()
-        playing = np.flatnonzero(jobs != NO_JOB)
-        if (asking := playing[ages[playing] == due[playing]]).size:
-            self._pilot.ask(env, asking, jobs[asking], slots[asking], due[asking] == 0)
-        due, limits = torch.stack([queue.due, self.episode.frame_limits]).cpu().numpy()
-        steps = int(min((due - ages)[playing].min(), (limits - ages)[playing].max()))
-        for _ in range(steps):
-            self.step()
-        if (ended := playing[queue.due.cpu().numpy()[playing] == 0]).size:
-            self._report(ended, jobs[ended])
-        return steps
-
-    @property
-    def repeatable(self) -> bool:
-        return super().repeatable and self._umpire.call.repeatable
-
-    def live_state(self) -> State:
-        return super().live_state() | nested(umpire=self._umpire) | {"slots": self._slots, "track": self._track}
-
-    def _allocate(self, *parts: Any) -> None:
-        super()._allocate(*parts)
-        env = self.env
-        self._umpire = GoalChecker(env, self._meter.values[:, -len(READINGS) :], self.episode.frame_limits)
-        self._rows = torch.arange(env.num_envs, device=env.device)
-        self._slots = torch.zeros_like(self.jobs)  # In the policy's memory.
-        # Each env's qpos and qvel at every step of its episode. The last row is for envs that are not playing.
-        self._track = env.sim.qpos.new_zeros(env.num_envs, env.task.steps + 1, env.sim.model.nq + env.sim.model.nv)
-
-    def _step(self) -> None:
-        state, queue = self.env.state, self.env.queue
-        self._track[self._rows, torch.where(queue.due > 0, state.age, -1)] = torch.cat([state.qpos, state.qvel], dim=1)
-        if self._pilot.latent:
-            self._context.values.copy_(queue.actions[self._rows, state.age, :LATENT_SIZE])
-        self.env.observe()
-        super()._step()
-
-    def _measure(self) -> None:
-        super()._measure()
-        self._umpire.measure()
-
-    def _restart(self) -> None:
-        scenery, jobs = self._table.staging.scenery, self.jobs.clamp(min=0)
-        self.env.sim.prop_pos.copy_(scenery.prop_pos[jobs])
-        self.env.sim.prop_quat.copy_(scenery.prop_quat[jobs])
-        super()._restart()
-
-    def _report(self, rows: np.ndarray, jobs: np.ndarray) -> None:
-        valid = self._table.read("overflow", jobs) == 0  # The others will be played again.
-        rows, jobs = rows[valid], jobs[valid]
-        verdicts = self._table.verdicts(jobs)
-
-        def fetch(i: int) -> Episode:
-            failure = str(verdicts.failure[i])
-            steps = verdicts.steps[i] + (failure not in ("", TIMEOUT))
-            track, actions = self._track[rows[i], :steps], self.env.queue.actions[rows[i], :steps, : self._pilot.width]
-            qpos, qvel = np.split(track.cpu().numpy().copy(), [self.env.sim.model.nq], axis=1)
-            return Episode(int(jobs[i]), failure, qpos, qvel, actions.cpu().numpy().copy(), self._pilot)
-
-        self._on_ending(jobs, verdicts, fetch)
-
-
-class _Judging(EvaluatorConfig):
-    rollout_metrics: ClassVar[tuple[str, ...]] = READINGS
-
-    mode: TaskMode
-
-
-class TaskEvaluator(MimicEvaluator):
-    """Its agent is the tracker. The camera policy is the pilot's."""
-
-    table: TaskTable
-
-    def __init__(
-        self, tracker: Policy, env: TaskEnv, config: TaskConfig, pilot: ChunkPolicyRunner, on_ending: Ending
-    ) -> None:
-        self.pilot, self._task_env, self._on_ending = pilot, env, on_ending
-        settings = {key: getattr(config, key) for key in ("mode", "seed", "max_steps", "extra_metrics", "shrink")}
-        rule = {"name": env.task.name, "limits": {FALL: 0.5}}
-        judging = _Judging.load(
-            overrides=settings | {"criteria": [rule], "repeats": config.episodes, "start_nudge": 0, "reweighting": None}
-        )
-        super().__init__(FrozenAgent(tracker, env), None, judging, pilot.staging.trials)
-
-    def _make_table(self, trials: Sequence[Trial]) -> TaskTable:
-        return TaskTable(self._task_env, self.config, trials, self.pilot.staging, has_reference=not self.pilot.latent)
-
-    def _make_rollout(self) -> TaskRollout:
-        tracker, context = self.agent.policy, self.agent.policy_context
-        return TaskRollout(self._task_env, tracker, context, self.table, self.config, self.pilot, self._on_ending)
+            scenes = self.runner.layouts.scenes.rows(ints([self.job] * len(qpos), camera.device))
+            yield from camera.draw(qpos, scenes).cpu().numpy()

@@ -6,7 +6,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from motion_lib.demo import demo_clips
 from motion_lib.errors import InputError
 from motion_lib.library import MotionLib
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator.mimic import FrozenAgent, MimicEvaluator
+from protomotions_eval.evaluator.mimic import Agent, MimicEvaluator
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.integrations.loading import open_inputs
@@ -27,7 +27,7 @@ from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.runtime.graph import CapturedStep
 from protomotions_eval.sim import batch_size
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.tasks.tracking import ScoreConfig, build_evaluator
 
 _EPISODES_PER_ENV = 2
 _PHYSICS_SAMPLES = 40
@@ -81,10 +81,7 @@ def bench(
     windows = MotionLib(cut_windows(motion_lib, episodes, options.steps, options.seed), motion_lib.fps)
     # Where the clips are too short to give enough distinct windows, repeats fill the envs.
     options = options.model_copy(update={"repeats": -(-episodes // len(windows))})
-    env = TrackingEnv(
-        windows, policy.contract, options, robot=options.load_robot(), modes=[options.mode], seed=options.seed
-    )
-    return time_evaluator(MimicEvaluator(FrozenAgent(policy, env), None, options))
+    return time_evaluator(build_evaluator(policy, windows, options))
 
 
 def cut_windows(motion_lib: MotionLib, count: int, steps: int | np.ndarray, seed: int) -> list[Clip]:
@@ -100,10 +97,10 @@ def cut_windows(motion_lib: MotionLib, count: int, steps: int | np.ndarray, seed
 
 def time_evaluator(evaluator: MimicEvaluator) -> Benchmark:
     """Evaluates twice and times the second run. The first compiles kernels and records graphs."""
-    env = evaluator.env
+    env = cast(TrackingEnv, evaluator.env)
     advance = CapturedStep(env.sim.advance, env.device)
     for _ in range(2):
-        evaluator.on_progress = watch = _Stopwatch(evaluator, advance)
+        evaluator.on_progress = watch = _Stopwatch(env, evaluator.agent, advance)
         effort = evaluator.evaluate().effort
         seconds = watch.now()
     if len(watch.marks) < 2 or not watch.physics_seconds:
@@ -128,11 +125,13 @@ def time_evaluator(evaluator: MimicEvaluator) -> Benchmark:
 
 
 class _Stopwatch:
-    """A progress callback. Now and then it stops the evaluator's clock and times the coming step's physics alone,
-    so that both figures see the same states and the same load on the machine."""
+    """A progress callback that times the evaluator's steps, and now and then the next step's physics alone.
 
-    def __init__(self, evaluator: MimicEvaluator, advance: CapturedStep) -> None:
-        self._evaluator, self._advance = evaluator, advance
+    Both figures thus see the same states and the same load on the machine. The physics is not counted in the first.
+    """
+
+    def __init__(self, env: TrackingEnv, agent: Agent, advance: CapturedStep) -> None:
+        self._env, self._agent, self._advance = env, agent, advance
         self._origin = time.perf_counter()
         self._next_sample = 0.0
         self.marks: list[tuple[float, int]] = []  # The time and the scored steps, while every env holds a job.
@@ -144,7 +143,7 @@ class _Stopwatch:
 
     def __call__(self, progress: Progress) -> None:
         stopped = self.now()
-        env = self._evaluator.env
+        env = self._env
         self.peak_memory = max(self.peak_memory, _memory_in_use(env.device))
         if progress.scored_steps == progress.simulated_steps and progress.rollout.env is env:
             self.marks.append((stopped, progress.scored_steps))
@@ -154,7 +153,7 @@ class _Stopwatch:
         self._origin += self.now() - stopped
 
     def _time_physics(self) -> float:
-        env, agent = self._evaluator.env, self._evaluator.agent
+        env, agent = self._env, self._agent
         saved, replays = env.save_state(), _REPLAYS_PER_SAMPLE[env.device.type]
         env.apply_action(agent.policy(env.observation, agent.policy_context.values)[0])
         start = env.sim.save_state()

@@ -10,7 +10,7 @@ import numpy as np
 from motion_lib.errors import InputError, error_context
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
-from protomotions_eval.env.tracking import TrackingEnv, check_contract
+from protomotions_eval.env.robot_env import check_contract
 from protomotions_eval.evaluator.config import Trial
 from protomotions_eval.evaluator.mimic import FrozenAgent, MimicEvaluator
 from protomotions_eval.evaluator.scheduler import Progress
@@ -20,7 +20,7 @@ from protomotions_eval.policies.policy import Policy
 from protomotions_eval.reporting.publishing import claim_folder, publish
 from protomotions_eval.reporting.terminal import progress_bar
 from protomotions_eval.results.result import Result
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.tasks.tracking import ScoreConfig, TrackingConfig, build_evaluator
 
 
 def score(
@@ -42,7 +42,7 @@ def score(
         out: A folder for the result files and the report.
         config: A YAML file of `ScoreConfig` keys.
         progress: Whether to show a progress bar on a terminal.
-        videos: So many failures and so many successes are played again and filmed.
+        videos: The number of failures, and of successes, to play again and film.
         meshes: A folder of Unitree's STL files for the G1 in the videos.
         settings: `ScoreConfig` keys, which override the file's.
     """
@@ -59,7 +59,7 @@ def score(
 def _filming(
     videos: int, meshes: str | Path | None, out: str | Path | None, progress: bool
 ) -> Callable[..., object] | None:
-    """Checks the request before the run, and imports the renderer only if there is one."""
+    """Checks a request for videos before the run, and returns the function that makes them, if any."""
     if not videos:
         return None
     from protomotions_eval.rendering.looks import mesh_folder
@@ -71,7 +71,7 @@ def _filming(
 
 
 class Scorer:
-    """Scores one policy after another on one library. The simulator lives on for as long as their contract is the same.
+    """Scores one policy after another on one library. The simulator is kept while their contract stays the same.
 
     Args:
         trials: The modes and seeds that will be asked for. By default, the config's own.
@@ -80,60 +80,46 @@ class Scorer:
     def __init__(
         self,
         motion_lib: MotionLib,
-        config: ScoreConfig,
+        config: TrackingConfig,
         trials: Sequence[Trial] = (),
         on_progress: Callable[[Progress], None] = lambda progress: None,
     ) -> None:
         self.motion_lib, self.config, self.trials = motion_lib, config, list(trials) or [config.trial]
-        self._on_progress, self._robot = on_progress, config.load_robot()
+        self._on_progress = on_progress
         self._evaluator: MimicEvaluator | None = None
 
     def score(self, policy: Policy) -> Result:
-        """In the first trial."""
+        """Scores the policy in the first trial."""
         return self.score_trials(policy, self.trials[:1])[0]
 
     def score_trials(self, policy: Policy, trials: Sequence[Trial]) -> list[Result]:
-        """A result for each of these of the scorer's trials. They share one batch, whose effort each one reports."""
+        """Scores the policy in several of the scorer's trials. They share one batch, whose effort each one reports."""
         evaluator, indices = self.evaluator(policy), [self.trials.index(trial) for trial in trials]
         jobs = [evaluator.table.jobs_of(np.arange(len(self.motion_lib)), index) for index in set(indices)]
         results = evaluator.evaluate_jobs(np.concatenate(jobs))
         for result in results.values():
-            result.provenance.update(self._places(policy))
+            result.provenance.update(self._locations(policy))  # type: ignore[typeddict-item]
         return [results[index] for index in indices]
 
     def evaluator(self, policy: Policy) -> MimicEvaluator:
-        """The evaluator of training, on an agent that does not learn and has no more envs than episodes."""
-        if self._evaluator is None or self._evaluator.env.contract != policy.contract:
-            self._evaluator = None  # Frees its memory for the next.
-            self._evaluator = MimicEvaluator(
-                FrozenAgent(policy, self._make_env(policy)), None, self.config, self.trials
-            )
-            self._evaluator.on_progress = self._on_progress
-        elif self._evaluator.agent.policy is not policy:
-            self._evaluator.agent = FrozenAgent(policy, self._evaluator.env)
-        return self._evaluator
+        """Returns the evaluator, set to this policy. It is built anew if the contract has changed."""
+        evaluator = self._evaluator
+        if evaluator is None or evaluator.agent.policy.contract != policy.contract:
+            self._evaluator = evaluator = None  # This frees its memory for the next.
+            with error_context(policy.source or "the policy"):
+                check_contract(policy.contract, self.config.load_robot())
+            self._evaluator = evaluator = build_evaluator(policy, self.motion_lib, self.config, trials=self.trials)
+            evaluator.on_progress = self._on_progress
+        elif evaluator.agent.policy is not policy:
+            evaluator.agent = FrozenAgent(policy, evaluator.env)
+        return evaluator
 
-    def _places(self, policy: Policy) -> dict[str, Any]:
-        """Where `replay` finds the inputs again, from any working directory."""
+    def _locations(self, policy: Policy) -> dict[str, Any]:
+        """Returns the paths at which `replay` finds the inputs again, from any working directory."""
         config, motions = self.config, None
         if config.motions is not None:
             motions = {"paths": list(map(_absolute, config.motions)), "settings": config.clip_settings()}
         return {"checkpoint_path": _absolute(policy.source), "robot_path": _absolute(config.robot), "motions": motions}
-
-    def _make_env(self, policy: Policy) -> TrackingEnv:
-        config, modes = self.config, [trial.mode for trial in self.trials]
-        with error_context(policy.source or "the policy"):
-            check_contract(policy.contract, self._robot)
-        episodes = len(self.motion_lib) * len(self.trials) * config.repeats_for(len(self.motion_lib))
-        return TrackingEnv(
-            self.motion_lib,
-            policy.contract,
-            config,
-            robot=self._robot,
-            modes=modes,
-            seed=config.seed,
-            max_envs=episodes,
-        )
 
 
 def _absolute(path: Path | None) -> str | None:

@@ -1,6 +1,5 @@
 """Scoring a camera policy on a task."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from motion_lib.errors import InputError, error_context
-from protomotions_eval.env.tracking import check_contract
+from protomotions_eval.env.robot_env import check_contract
+from protomotions_eval.evaluator.config import EpisodeConfig, Rule
 from protomotions_eval.evaluator.jobs import MAX_JOBS
+from protomotions_eval.evaluator.mimic import FrozenAgent, MimicEvaluator
+from protomotions_eval.evaluator.provenance import digest_of_clips
 from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.integrations.loading import PolicySource, load_chunk_policy
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
@@ -19,20 +21,21 @@ from protomotions_eval.policies.loading import load_policy_file
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.reporting.publishing import claim_folder, publish
 from protomotions_eval.reporting.terminal import progress_bar
-from protomotions_eval.results.result import Result, Verdicts
+from protomotions_eval.results.result import Result
 from protomotions_eval.runtime.state import makes_state
 from protomotions_eval.sim import batch_size, choose_device
 from protomotions_eval.tasks.config import DEFAULT_IMAGE_SIZE, TaskConfig
 from protomotions_eval.tasks.decoder import load_decoder
-from protomotions_eval.tasks.env import TaskEnv
+from protomotions_eval.tasks.env import APPROACH, DISTANCE, FALL, GOAL_METRICS, TaskEnv
 from protomotions_eval.tasks.layouts import EpisodeLayouts
 from protomotions_eval.tasks.media import TaskMedia
 from protomotions_eval.tasks.policy import ChunkPolicy
 from protomotions_eval.tasks.protocol import FPS
-from protomotions_eval.tasks.runner import ChunkPolicyRunner, Episode, TaskEvaluator
+from protomotions_eval.tasks.runner import ChunkPolicyRunner, Episode
 from protomotions_eval.tasks.task import Task, TaskTrial, load_task
 
-_DEFAULT_ENVS = 1024  # At most. Every env has an image, and the policy's activations for it.
+_DEFAULT_ENVS = 1024  # Fewer than for a tracker, since every env has an image and the policy's activations for it.
+_METRICS_WITHOUT_REFERENCE = ("normalized_jerk", "high_jerk", "action_delta", "torque", "power", "foot_slip")
 _MAX_EPISODES_IN_ALL = MAX_JOBS // 10
 
 OnEpisode = Callable[[Episode], None]
@@ -70,28 +73,12 @@ def score_task(
     return result
 
 
-class _Audience:
-    """Those who are told of each episode that ends. `galleries` are by trial."""
-
-    def __init__(self, episodes: int) -> None:
-        self._episodes = episodes
-        self.galleries: dict[int, TaskMedia] = {}
-        self.on_episode: OnEpisode | None = None
-
-    def take(self, jobs: np.ndarray, verdicts: Verdicts, fetch: Callable[[int], Episode]) -> None:
-        for i, (job, success) in enumerate(zip(jobs.tolist(), verdicts.success.tolist(), strict=True)):
-            trial, repeat = divmod(job, self._episodes)
-            self.galleries[trial].offer(repeat, success, fetch, i)
-            if self.on_episode is not None:
-                self.on_episode(fetch(i))
-
-
 class TaskScorer:
-    """Scores one camera policy after another on one task. The simulator lives on between them.
+    """Scores one camera policy after another on one task. The simulator is kept between them.
 
     Args:
         trials: The modes and seeds that will be asked for. By default, the config's own.
-        task: Takes the place of the one that the config names.
+        task: A task to use instead of the one that the config names.
     """
 
     @makes_state
@@ -106,55 +93,66 @@ class TaskScorer:
         if (episodes := len(self.trials) * config.episodes) > _MAX_EPISODES_IN_ALL:
             raise InputError(f"that is {episodes:,} episodes and the limit is {_MAX_EPISODES_IN_ALL:,}; ask for fewer")
         self.device, self.tracker = choose_device(config), self._load_tracker()
-        self._staging = EpisodeLayouts(self.task, self.trials, config.episodes, self.device)
+        self._layouts = EpisodeLayouts(self.task, self.trials, config.episodes, self.device)
         self._on_progress = on_progress
-        self._audience = _Audience(config.episodes)
-        self._evaluator: TaskEvaluator | None = None
-        self._results: dict[int, Result] = {}
+        self._built: tuple[MimicEvaluator, ChunkPolicyRunner] | None = None
+        self._latest: list[tuple[Result, TaskMedia]] = []
 
     def load(self, source: PolicySource) -> ChunkPolicy:
         """Opens `expert`, a LeRobot checkpoint's folder, or one or more URLs."""
         return load_chunk_policy(source, self.task, self.device, self.config.stateless, self.config.image_size)
 
     def score(self, policy: ChunkPolicy, on_episode: OnEpisode | None = None) -> Result:
-        """In the first trial."""
+        """Scores the policy in the first trial."""
         return self.score_trials(policy, self.trials[:1], on_episode)[0]
 
     def score_trials(
         self, policy: ChunkPolicy, trials: Sequence[TaskTrial], on_episode: OnEpisode | None = None
     ) -> list[Result]:
-        """A result for each of these of the scorer's trials. They share one batch, whose effort each one reports."""
-        evaluator, indices = self.evaluator(policy), [self.trials.index(trial) for trial in trials]
-        galleries = {index: TaskMedia(self.trials[index].mode) for index in indices}
-        self._audience.galleries, self._audience.on_episode, self._results = galleries, on_episode, {}
-        jobs = [evaluator.table.jobs_of(np.zeros(1, int), index) for index in galleries]
-        results = evaluator.evaluate_jobs(np.concatenate(jobs))
-        self._results = {index: self._completed(result, evaluator.pilot) for index, result in results.items()}
-        return [self._results[index] for index in indices]
+        """Scores the policy in several of the scorer's trials. They share one batch, whose effort each one reports."""
+        evaluator, runner = self._evaluator_for(policy)
+        indices, episodes, self._latest = [self.trials.index(trial) for trial in trials], self.config.episodes, []
+        media = {index: TaskMedia(self.trials[index].mode) for index in indices}
+
+        def on_ended(job: int, failure: str, steps: int, fetch: Callable[[], Episode]) -> None:
+            media[job // episodes].offer(job % episodes, failure, steps, fetch)
+            if on_episode is not None:
+                on_episode(fetch())
+
+        runner.use(policy, on_ended)
+        jobs = {index: evaluator.table.jobs_of(np.zeros(1, int), index) for index in media}
+        played = evaluator.evaluate_jobs(np.concatenate(list(jobs.values())))
+        results = {index: self._completed(result, jobs[index], runner) for index, result in played.items()}
+        self._latest = [(result, media[index]) for index, result in results.items()]
+        return [results[index] for index in indices]
 
     def save(self, result: Result, folder: str | Path) -> None:
         """Writes one of the latest results, with its pictures, videos and report."""
-        index = next((index for index, latest in self._results.items() if latest is result), None)
-        if index is None:
+        media = next((media for latest, media in self._latest if latest is result), None)
+        if media is None:
             raise InputError("only the latest policy's episodes are kept; save a result before scoring the next")
         folder = claim_folder(folder)
-        publish(result, folder, partial(self._audience.galleries[index].write, folder) if self.config.media else None)
+        publish(result, folder, partial(media.write, folder) if self.config.media else None)
 
     @makes_state
-    def evaluator(self, policy: ChunkPolicy) -> TaskEvaluator:
-        """The evaluator, set to ask this policy. It is built again for another image size or number of envs."""
+    def _evaluator_for(self, policy: ChunkPolicy) -> tuple[MimicEvaluator, ChunkPolicyRunner]:
+        """Builds the evaluator, or reuses the last one if the image size and the number of envs are the same."""
         config, image_size = self.config, self._image_size(policy)
         wanted = config.num_envs or min(batch_size(config), _DEFAULT_ENVS)
-        envs = min(wanted, len(self._staging.seeds), policy.max_envs or wanted)
-        built = self._evaluator
-        if built is None or (built.pilot.image_size, built.env.num_envs) != (image_size, envs):
-            self._evaluator = built = None  # Frees its memory for the next.
-            pilot, modes = ChunkPolicyRunner(self._staging, config, image_size), [trial.mode for trial in self.trials]
-            env = TaskEnv(self.task, self.tracker.contract, config, modes, config.lookahead, max(pilot.widths), envs)
-            self._evaluator = built = TaskEvaluator(self.tracker, env, config, pilot, self._audience.take)
-            built.on_progress = self._on_progress
-        built.pilot.engage(policy)
-        return built
+        envs = min(wanted, len(self._layouts.seeds), policy.max_envs or wanted)
+        if self._built is None or (self._built[0].env.num_envs, self._built[1].image_size) != (envs, image_size):
+            self._built = None  # This frees its memory for the next.
+            runner = ChunkPolicyRunner(self._layouts, config, image_size)
+            env = TaskEnv(self._layouts, self.tracker.contract, config, max(runner.widths), envs)
+            shared = {key: getattr(config, key) for key in ("mode", "seed", "max_steps", "extra_metrics", "shrink")}
+            rule = Rule(name=self.task.name, limits={FALL: 0.5})
+            settings = EpisodeConfig(criteria=(rule,), repeats=config.episodes, start_nudge=0, **shared)
+            self._built = (
+                MimicEvaluator(FrozenAgent(self.tracker, env), None, settings, self.trials, runner.hooks),
+                runner,
+            )
+            self._built[0].on_progress = self._on_progress
+        return self._built
 
     def _load_tracker(self) -> Policy:
         config, robot = self.config, self.task.embodiment.robot
@@ -177,28 +175,40 @@ class TaskScorer:
         height, width = asked or own or DEFAULT_IMAGE_SIZE
         return height, width
 
-    def _completed(self, result: Result, pilot: ChunkPolicyRunner) -> Result:
-        """Makes the camera policy the result's subject, and keeps its seconds apart from ours."""
-        config, policy, origin = self.config, pilot.policy, result.provenance
-        digests = "".join(sorted(clip.digest for clip in result.episodes.clips))
-        origin = origin | {
-            "checkpoint": policy.source or None,
-            "checkpoint_sha256": policy.digest,
-            "library_sha256": hashlib.sha256(digests.encode()).hexdigest(),
-            "repeatable": origin["repeatable"] and policy.repeatable,
-            "evaluator": origin["evaluator"] | {"repeats": 1},
-            "task": {
-                "name": self.task.name,
-                "instruction": self.task.instruction,
-                "policy": policy.source,
-                "privileged": policy.privileged,
-                "action_format": "latent64" if pilot.latent else "semantic_v3",
-                "tracker": origin["checkpoint"],
-                "tracker_sha256": origin["checkpoint_sha256"],
-                "image_size": list(pilot.image_size),
-                "camera": self.task.embodiment.camera._asdict(),
-                **config.model_dump(include={"lookahead", "chunk_steps", "blind"}),
-            },
+    def _completed(self, result: Result, jobs: np.ndarray, runner: ChunkPolicyRunner) -> Result:
+        """Lists each episode as a clip of its own, and records the camera policy as the one that was scored."""
+        played, policy, origin, layouts = result.episodes, runner.policy, result.provenance, self._layouts
+        metrics = {DISTANCE: played.metrics[DISTANCE]}
+        for name, column in played.metrics.items():
+            if name not in GOAL_METRICS:
+                has_meaning = not runner.latent or name.startswith(_METRICS_WITHOUT_REFERENCE)
+                metrics[name] = column if has_meaning else replace(column, counts=np.zeros_like(column.counts))
+        approach = played.metrics[APPROACH].maxima.astype(float).clip(0, 1)
+        episodes = replace(
+            played,
+            clips=[layouts.clip(job) for job in jobs.tolist()],
+            motion_ids=played.repeats,
+            repeats=np.zeros_like(played.repeats),
+            metrics=metrics,
+            conditions=layouts.conditions(jobs) | played.conditions,
+            goal_progress=np.where(played.primary.success, 1, approach),
+        )
+        origin["task"] = {
+            "name": self.task.name,
+            "instruction": self.task.instruction,
+            "policy": policy.source,
+            "privileged": policy.privileged,
+            "action_format": "latent64" if runner.latent else "semantic_v3",
+            "tracker": origin["checkpoint"],
+            "tracker_sha256": origin["checkpoint_sha256"],
+            "image_size": list(runner.image_size),
+            "camera": self.task.embodiment.camera._asdict(),
+            "lookahead": self.config.lookahead,
+            "chunk_steps": self.config.chunk_steps,
+            "blind": self.config.blind,
         }
-        effort = replace(result.effort, seconds=result.effort.seconds - pilot.seconds, policy_seconds=pilot.seconds)
-        return Result(result.episodes, effort, origin)
+        origin["checkpoint"], origin["checkpoint_sha256"] = policy.source or None, policy.digest
+        origin["library_sha256"], origin["evaluator"]["repeats"] = digest_of_clips(episodes.clips), 1
+        origin["repeatable"] &= policy.repeatable
+        effort = replace(result.effort, seconds=result.effort.seconds - runner.seconds, policy_seconds=runner.seconds)
+        return Result(episodes, effort, origin)

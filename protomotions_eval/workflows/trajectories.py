@@ -1,26 +1,18 @@
 """Plays scored episodes again, and checks that each one matches its row."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 
 from motion_lib.library import MotionLib
-from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator.config import Rule
-from protomotions_eval.evaluator.jobs import NO_JOB, NOT_FAILED, JobTable
-from protomotions_eval.evaluator.mimic import FrozenAgent, MimicEvaluator
-from protomotions_eval.evaluator.recorder import TrajectoryBuffer
-from protomotions_eval.evaluator.rollout import STEPS_PER_READ, Rollout
-from protomotions_eval.evaluator.scheduler import Progress
-from protomotions_eval.model.robot import Robot
+from protomotions_eval.evaluator.recorder import Recorder
+from protomotions_eval.evaluator.rollout import Rollout
 from protomotions_eval.policies.policy import Policy
-
-if TYPE_CHECKING:
-    from protomotions_eval.tasks.tracking import ScoreConfig
-
+from protomotions_eval.results.provenance import Provenance
+from protomotions_eval.tasks.tracking import TrackingConfig, build_evaluator
 
 Columns = Mapping[str, np.ndarray]
 
@@ -29,7 +21,7 @@ Columns = Mapping[str, np.ndarray]
 _COMPARED_METRICS = ("global_pos_error", "local_pos_error", "joint_error")
 _TOLERANCE = 1e-3
 
-AFTERMATH = 1.2
+SECONDS_AFTER_FAILURE = 1.2
 """Seconds for which an episode goes on after its failure."""
 
 
@@ -60,7 +52,7 @@ class Row(NamedTuple):
         return f"fails on step {self.last_step} ({self.failure})" if self.failure else f"lasts all {self.steps} steps"
 
     def difference(self, replayed: Self) -> str | None:
-        """How a replay departs from this row. None: it is the same episode."""
+        """Says how a replay differs from this row. Returns None if it is the same episode."""
         if (self.failure, self.steps) != (replayed.failure, replayed.steps):
             return f"the scored episode {self.ending}, but the replay {replayed.ending}"
         for name, own, other in zip(_COMPARED_METRICS, self.errors, replayed.errors, strict=True):
@@ -75,78 +67,48 @@ class Trajectory(NamedTuple):
     row: Row
     qpos: np.ndarray
     """[frames, 7 + joints], frame t being the pose after step t. Frame 0 is the reference's. After a failure the
-    frames go on for the `AFTERMATH`, as far as the clip lasts and the world is finite."""
+    frames go on for `SECONDS_AFTER_FAILURE`, as far as the clip lasts and the world is finite."""
     ref_qpos: np.ndarray
-    """The whole clip."""
-    provenance: dict[str, Any]
+    """The reference frames of the whole clip."""
+    provenance: Provenance
 
 
 def play_again(
-    policy: Policy, motion_lib: MotionLib, robot: Robot, config: "ScoreConfig", rows: Sequence[Row]
+    policy: Policy, motion_lib: MotionLib, robot: Any, config: TrackingConfig, rows: Sequence[Row]
 ) -> list[Trajectory]:
-    """A take for each row, in the config's mode and with its seed. The library may hold any other clips."""
+    """Plays the rows' episodes in one batch, with the config's mode and seed. The library may hold more clips."""
     wanted = {row.clip_sha256 for row in rows}
-    clips = MotionLib(
-        [motion_lib.stored(i) for i, clip in enumerate(motion_lib.clips) if clip.digest in wanted], motion_lib.fps
-    )
+    stored = [motion_lib.stored(i) for i, clip in enumerate(motion_lib.clips) if clip.digest in wanted]
+    clips = MotionLib(stored, motion_lib.fps)
     motion_ids = {clip.digest: i for i, clip in enumerate(clips.clips)}
+    poses: dict[int, dict[int, np.ndarray]] = defaultdict(dict)  # By job and frame.
 
-    primary = config.criteria[0]
-    # An episode ends when all its rules have failed. This one never does, and the row stays that of the primary.
-    lasting = Rule(name=f"after-{primary.name}", limits={"joint_error": 1e30})
-    repeats = max(row.repeat for row in rows) + 1
-    config = config.model_copy(update={"criteria": (primary, lasting), "repeats": repeats, "save_rollouts": None})
-    env = TrackingEnv(
-        clips, policy.contract, config, robot=robot, modes=[config.mode], seed=config.seed, max_envs=len(rows)
+    def keep_poses(recorder: Recorder, rollout: Rollout) -> None:
+        """An episode that is redone after an overflow overwrites its first attempt."""
+        for job, frame, qpos in zip(*recorder.drain(), strict=True):
+            poses[job][frame] = qpos
+
+    def make_recorder(rollout: Any) -> Recorder:
+        return Recorder(rollout, keep_poses, after=[rollout.env.state.qpos])
+
+    settings = {key: getattr(config, key) for key in TrackingConfig.model_fields}
+    settings |= {"criteria": config.criteria[:1], "repeats": max(row.repeat for row in rows) + 1}
+    extra_steps = round(SECONDS_AFTER_FAILURE * clips.fps)
+    evaluator = build_evaluator(
+        policy,
+        clips,
+        TrackingConfig.model_construct(**settings),
+        hooks=[make_recorder],
+        max_envs=len(rows),
+        steps_after_failure=extra_steps,
     )
-    evaluator = _TapedEvaluator(FrozenAgent(policy, env), None, config)
-    table, aftermath = evaluator.table, round(AFTERMATH * clips.fps)
-
-    jobs = [int(table.job(motion_ids[row.clip_sha256], 0, row.repeat)) for row in rows]
-    references = [clips.stored(motion_ids[row.clip_sha256]).qpos for row in rows]
-    poses = {job: {0: reference[0]} for job, reference in zip(jobs, references, strict=True)}
-
-    def watch(progress: Progress) -> None:
-        _read_tape(progress.rollout, poses)
-        if config.stop_at_failure:  # Otherwise the row's means are those of the whole clip.
-            _end_after_failures(progress.rollout, table, aftermath)
-
-    evaluator.on_progress = watch
+    jobs = [int(evaluator.table.job(motion_ids[row.clip_sha256], 0, row.repeat)) for row in rows]
     result = evaluator.evaluate_jobs(np.unique(jobs))[0]
 
-    columns, takes = result.episodes.columns(), []
-    played = table.job(result.episodes.motion_ids, 0, result.episodes.repeats).tolist()
-    for job, reference in zip(jobs, references, strict=True):
-        row = Row.at(columns, played.index(job))
-        frames = range(min(len(poses[job]), row.last_step + aftermath + 1))
-        takes.append(Trajectory(row, np.array([poses[job][frame] for frame in frames]), reference, result.provenance))
-    return takes
-
-
-class _TapedRollout(Rollout):
-    def _allocate(self, *parts: Any) -> None:
-        super()._allocate(*parts)
-        self.tape = TrajectoryBuffer(self.env, self.jobs, STEPS_PER_READ[self.env.device.type])
-
-
-class _TapedEvaluator(MimicEvaluator):
-    def _make_rollout(self) -> Rollout:
-        return _TapedRollout(self.env, self.agent.policy, self.agent.policy_context, self.table, self.config)
-
-
-def _read_tape(rollout: Rollout, poses: dict[int, dict[int, np.ndarray]]) -> None:
-    """Into `poses`, by job and frame. An episode that is redone in more room overwrites its first attempt."""
-    tape = rollout.tape
-    assert tape is not None
-    kept = tape.jobs != NO_JOB
-    taped = tape.jobs[kept].tolist(), tape.frames[kept].tolist(), tape.qpos[kept].cpu().numpy()
-    for job, frame, qpos in zip(*taped, strict=True):
-        poses[job][frame] = qpos
-
-
-def _end_after_failures(rollout: Rollout, table: JobTable, steps: int) -> None:
-    envs, limits = torch.nonzero(rollout.jobs != NO_JOB).flatten(), rollout.episode.frame_limits
-    jobs = rollout.jobs[envs].cpu().numpy()
-    has_failed, survived = table.read("failure", jobs)[:, 0] != NOT_FAILED, table.read("survived", jobs)[:, 0]
-    ends = np.where(has_failed, survived + 1 + steps, table.limits_of(jobs))
-    limits[envs] = torch.minimum(limits[envs], torch.as_tensor(ends).to(limits))
+    columns, played, trajectories = result.episodes.columns(), sorted(set(jobs)), []
+    for job, wanted_row in zip(jobs, rows, strict=True):
+        row, reference = Row.at(columns, played.index(job)), clips.stored(motion_ids[wanted_row.clip_sha256]).qpos
+        frames = range(1, min(len(poses[job]), row.last_step + extra_steps) + 1)
+        qpos = np.array([reference[0], *(poses[job][frame] for frame in frames)])
+        trajectories.append(Trajectory(row, qpos, reference, result.provenance))
+    return trajectories

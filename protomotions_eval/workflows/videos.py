@@ -1,9 +1,8 @@
-"""The videos of a result that has just been scored."""
+"""Films scored episodes, by playing them again."""
 
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,25 +20,22 @@ from protomotions_eval.reporting.terminal import counting_bar
 from protomotions_eval.results.media import MediaItem, add_media, media_path
 from protomotions_eval.results.result import NON_FINITE_REASON, Result
 from protomotions_eval.sim import choose_device
-from protomotions_eval.workflows.trajectories import AFTERMATH, Columns, Row, Trajectory, play_again
-
-if TYPE_CHECKING:
-    from protomotions_eval.tasks.tracking import ScoreConfig
-
+from protomotions_eval.tasks.tracking import TrackingConfig
+from protomotions_eval.workflows.trajectories import SECONDS_AFTER_FAILURE, Columns, Row, Trajectory, play_again
 
 MAX_VIDEOS = 1000
 
 _log = logging.getLogger(__name__)
 
 SECONDS = 8.0
-"""The most that a video shows by default."""
+"""The default length of a video, in seconds."""
 _VIDEO_FPS = 25
 
 
 def add_videos(
     policy: Policy,
     motion_lib: MotionLib,
-    config: "ScoreConfig",
+    config: TrackingConfig,
     result: Result,
     folder: str | Path,
     count: int,
@@ -49,7 +45,7 @@ def add_videos(
     """Films up to `count` failures and `count` successes, and lists them in the media of the result's folder.
 
     Args:
-        config: The one that gave the result. The mode, the seed and the repeats are read from the result itself.
+        config: The config that gave the result. The mode, the seed and the repeats are read from the result itself.
         meshes: A folder of Unitree's STL files for the G1's links.
     """
     if not 0 <= count <= MAX_VIDEOS:
@@ -57,25 +53,25 @@ def add_videos(
     if not count:
         return []
     played = result.provenance["evaluator"]
-    trial = Trial.model_validate({key: played[key] for key in Trial.model_fields})
+    trial = Trial.model_validate({"mode": played["mode"], "seed": played["seed"]})
     config = config.model_copy(update=dict(trial) | {"repeats": played["repeats"]})
     robot, columns = config.load_robot(), result.episodes.columns()
     rows, items = [Row.at(columns, index) for index in choose(columns, count)], []
     with counting_bar(f"Success {result.success_rate:.1%}. Filming", 0, len(rows), progress) as advance:
         composer = VideoComposer(robot, config, motion_lib.fps, meshes)
-        for row, take in zip(rows, play_again(policy, motion_lib, robot, config, rows), strict=True):
-            if difference := row.difference(take.row):
+        for row, replayed in zip(rows, play_again(policy, motion_lib, robot, config, rows), strict=True):
+            if difference := row.difference(replayed.row):
                 _log.warning("%s did not repeat, and its video says so: %s", printable(row.clip), difference)
-            items.append(write_take(composer, row, take, video_path(folder, row, take)))
+            items.append(write_take(composer, row, replayed, video_path(folder, row, replayed)))
             add_media(folder, items[-1:])
             advance()
     return items
 
 
 def choose(columns: Columns, count: int) -> list[int]:
-    """The indices of the first `count` failures in the page's table, and then of the first `count` successes.
+    """Returns the indices of the first `count` failures in the report's table, then of the first `count` successes.
 
-    A clip's further episodes are taken only once every other clip with that outcome has been.
+    A clip's further episodes are chosen only after every other clip with that outcome.
     """
     order, chosen = table_order(columns), []
     for rows in (order[~columns["success"][order]], order[columns["success"][order]]):
@@ -84,19 +80,21 @@ def choose(columns: Columns, count: int) -> list[int]:
     return chosen
 
 
-def video_path(folder: str | Path, row: Row, take: Trajectory) -> Path:
-    another = " another" if row.difference(take.row) else ""
+def video_path(folder: str | Path, row: Row, replayed: Trajectory) -> Path:
+    another = " another" if row.difference(replayed.row) else ""
     return media_path(folder, f"{row.clip} {row.repeat}{another} {row.clip_sha256[:8]}", ".mp4")
 
 
 def write_take(
-    composer: "VideoComposer", row: Row, take: Trajectory, path: Path, seconds: float = SECONDS
+    composer: "VideoComposer", row: Row, replayed: Trajectory, path: Path, seconds: float = SECONDS
 ) -> MediaItem:
-    """A take that is not the row's episode says so on every frame, and its item points at no row."""
-    steps, title = composer.steps_shown(take, seconds), composer.title(row)
-    caption, difference = composer.caption(take, steps), row.difference(take.row)
+    """Writes a video. If the replay is not the row's episode, every frame says so and the item names no row."""
+    steps, title = composer.steps_shown(replayed, seconds), composer.title(row)
+    caption, difference = composer.caption(replayed, steps), row.difference(replayed.row)
     write_video(
-        path, composer.frames(take, steps, f"NOT THE SCORED EPISODE: {title}" if difference else title), composer.fps
+        path,
+        composer.frames(replayed, steps, f"NOT THE SCORED EPISODE: {title}" if difference else title),
+        composer.fps,
     )
     if difference:
         return MediaItem(file=path.name, caption=f"Another episode of {title}: {difference}. {caption}")
@@ -106,38 +104,38 @@ def write_take(
 
 
 class VideoComposer:
-    """Films takes of one robot under one config.
+    """Draws the frames and captions of videos, for one robot and config.
 
     Attributes:
-        fps: Of the videos, which run in real time: the control rate over a whole number.
+        fps: The videos' frame rate, which is the control rate over a whole number. They run in real time.
     """
 
-    def __init__(self, robot: Robot, config: "ScoreConfig", control_fps: float, meshes: Path | None = None) -> None:
+    def __init__(self, robot: Robot, config: TrackingConfig, control_fps: float, meshes: Path | None = None) -> None:
         self._robot, self._config, self._control_fps = robot, config, control_fps
         self._renderer = ReplayRenderer(robot, choose_device(config), meshes)
         self._stride = max(round(control_fps / _VIDEO_FPS), 1)
         self.fps = control_fps / self._stride
 
-    def steps_shown(self, take: Trajectory, seconds: float) -> np.ndarray:
-        """The step of each of the video's frames: the end of a failure, or the liveliest part of a success."""
-        row, span = take.row, max(round(seconds * self._control_fps), 1)
+    def steps_shown(self, replayed: Trajectory, seconds: float) -> np.ndarray:
+        """Returns the step of each video frame: the end of a failure, or the part of a success that moves most."""
+        row, span = replayed.row, max(round(seconds * self._control_fps), 1)
         if row.failure:
-            end = row.last_step + min(round(AFTERMATH * self._control_fps), span // 2)
+            end = row.last_step + min(round(SECONDS_AFTER_FAILURE * self._control_fps), span // 2)
         elif row.steps <= span:
             end = row.steps
         else:
-            travel = np.abs(np.diff(take.ref_qpos[: row.steps + 1, ROOT_QPOS:], axis=0)).sum(axis=1)
+            travel = np.abs(np.diff(replayed.ref_qpos[: row.steps + 1, ROOT_QPOS:], axis=0)).sum(axis=1)
             so_far = np.r_[0, travel.cumsum(dtype=np.float64)]
             end = span + int(np.argmax(so_far[span:] - so_far[:-span]))
         steps = np.arange(max(end - span, 0) + 1, end + 1)
         return steps[(steps - min(row.last_step, end)) % self._stride == 0]
 
-    def frames(self, take: Trajectory, steps: np.ndarray, title: str) -> Iterator[np.ndarray]:
-        """Where the take has no more poses, its last one stays, so that there is time to read the reason."""
-        row, posed = take.row, np.minimum(steps, len(take.qpos) - 1)
-        qpos, ref_qpos = take.qpos[posed], take.ref_qpos[posed]
+    def frames(self, replayed: Trajectory, steps: np.ndarray, title: str) -> Iterator[np.ndarray]:
+        """Yields the images. Once the poses run out the last one stays, so that there is time to read the reason."""
+        row, posed = replayed.row, np.minimum(steps, len(replayed.qpos) - 1)
+        qpos, ref_qpos = replayed.qpos[posed], replayed.ref_qpos[posed]
         drifts = np.linalg.norm((qpos - ref_qpos)[:, :2], axis=1)
-        clip_steps = len(take.ref_qpos) - 1
+        clip_steps = len(replayed.ref_qpos) - 1
         for step, drift, frame in zip(steps, drifts, self._renderer.film(qpos, ref_qpos, self.fps), strict=True):
             overlay, has_failed = Overlay(frame.image), bool(row.failure) and step >= row.last_step
             if has_failed and row.failure_body:
@@ -170,10 +168,10 @@ class VideoComposer:
         body = f" at {row.failure_body}" if row.failure_body else ""
         return f"Failed at {self._time(row.last_step)} (step {row.last_step}): {reason}{body}"
 
-    def caption(self, take: Trajectory, steps: np.ndarray) -> str:
-        is_whole = steps[0] <= self._stride and steps[-1] >= take.row.last_step
+    def caption(self, replayed: Trajectory, steps: np.ndarray) -> str:
+        is_whole = steps[0] <= self._stride and steps[-1] >= replayed.row.last_step
         part = "" if is_whole else f" Shown from {self._time(steps[0])} to {self._time(steps[-1])}."
-        return f"{self.verdict(take.row)}.{part}"
+        return f"{self.verdict(replayed.row)}.{part}"
 
     def _time(self, step: int) -> str:
         return f"{step / self._control_fps:.1f} s"
