@@ -20,7 +20,7 @@ from tests.support.robots import DESCRIPTION, G1_FILE, KEPT, small_spec, write_r
 
 
 def joint_error_in_plain_mujoco(qpos):
-    """Of a robot whose servos hold the reference's angles."""
+    """Returns the joint error of a robot whose servos hold the reference's angles."""
     spec = small_spec()
     spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1])
     for motor in spec.actuators:
@@ -37,6 +37,7 @@ def joint_error_in_plain_mujoco(qpos):
     return np.mean(errors)
 
 
+@pytest.mark.slow
 def test_a_g1_with_fewer_joints_scores_a_g1_clip_as_plain_mujoco_does(sim, tmp_path):
     idle = nn.Linear(23, 23)
     nn.init.zeros_(idle.weight), nn.init.zeros_(idle.bias)

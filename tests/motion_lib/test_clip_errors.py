@@ -121,6 +121,7 @@ def test_a_clip_that_is_not_on_the_floor_is_an_error_and_no_failure(tmp_path, cl
         pe.score(mlp_policy(), [clip], sim="mujoco")
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_a_robot_that_stands_y_up_on_the_spot_is_not_taken_for_one_that_lies(seed):
     with pytest.raises(pe.InputError, match="its up axis is y"):
@@ -189,6 +190,7 @@ def test_functions_of_other_packages_are_not_called(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mjlab.npz", "single.motion"])
+@pytest.mark.slow
 def test_an_archive_that_expands_past_the_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(torch_file, "MAX_TORCH_BYTES", MAX_CLIP_BYTES)
     path = write(CLIP, tmp_path, name)
@@ -216,12 +218,13 @@ def intact(tmp_path_factory):
 
 
 @settings(max_examples=200)
+@pytest.mark.slow
 @given(st.data(), st.lists(st.tuples(st.floats(0, 1), st.binary(min_size=1, max_size=3)), min_size=1, max_size=3))
 def test_a_damaged_file_gives_a_sound_clip_or_names_itself(intact, data, damage):
     original = data.draw(st.sampled_from(intact))
     content = bytearray(original.read_bytes())
     for place, noise in damage:
-        # Cubed, because the structure of most files is at their start.
+        # The position is cubed, because the structure of most files is at their start.
         start = int(place**3 * len(content))
         content[start : start + len(noise)] = noise
     path = original.with_stem("damaged")

@@ -120,6 +120,7 @@ def test_names_cannot_steer_the_terminal_or_forge_a_line(tmp_path, capsys, caplo
     assert "\na\\x1b[2J\\nb.npz " in out
 
 
+@pytest.mark.slow
 def test_help_imports_neither_numpy_nor_torch():
     command = [sys.executable, "-X", "importtime", "-m", "protomotions_eval", "inspect", "--help"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -34,7 +34,7 @@ def semantic_v3(qpos):
 
 
 def write_dataset(folder, episodes, fps=50, names=NAMES):
-    """Its two files part in the middle of an episode."""
+    """Writes a dataset whose two files split an episode between them."""
     table = pyarrow.table(
         {
             "action": pyarrow.array(list(np.concatenate(episodes, dtype=np.float32))),

@@ -88,6 +88,7 @@ def test_folders_globs_and_lists_give_the_same_library(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["", "**", "**/*.npz"])
+@pytest.mark.slow
 def test_links_to_parent_folders_are_not_followed_and_others_are(tmp_path, pattern):
     write_dances(tmp_path / "clips", 1)
     for seed, folder in enumerate(["linked", "beside"], start=1):
@@ -96,7 +97,7 @@ def test_links_to_parent_folders_are_not_followed_and_others_are(tmp_path, patte
     links = {"clips/a": ".", "clips/b": ".", "clips/up": "..", "clips/more": "../linked", "linked/back": "../clips"}
     for link, target in links.items():
         (tmp_path / link).symlink_to(target)
-    # In a process of its own, which can be stopped if it hangs.
+    # It runs in a subprocess, which can be stopped if it hangs.
     command = [sys.executable, "-m", "protomotions_eval", "inspect", tmp_path / "clips" / pattern, "--json"]
     found = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)["clips"]
     assert [(clip["name"], clip["duplicates"]) for clip in found] == [("dance0", []), ("dance1", [])]
@@ -138,6 +139,7 @@ def test_what_is_not_a_clip_is_passed_over_in_a_folder_and_refused_by_name(tmp_p
             pe.load_motions([tmp_path, tmp_path / name])
 
 
+@pytest.mark.slow
 def test_reading_on_all_cores_gives_the_same_library_and_needs_no_main_guard(tmp_path):
     for seed, name in enumerate(WRITERS):
         write(dancing(seed, 0.2), tmp_path, name)
@@ -155,6 +157,7 @@ def test_reading_on_all_cores_gives_the_same_library_and_needs_no_main_guard(tmp
     assert len(library) == 19
 
 
+@pytest.mark.slow
 def test_a_few_clips_are_read_without_workers_torch_or_onnx(tmp_path):
     write_dances(tmp_path, 3)
     script = f"import sys, protomotions_eval as pe; pe.load_motions({str(tmp_path)!r}); print(*sys.modules)"

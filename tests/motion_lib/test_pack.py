@@ -93,6 +93,7 @@ def test_a_bad_file_can_be_excluded():
 
 @pytest.mark.parametrize("sources", [["clips"], ["all.motionlib"], ["all.pt"], ["rest.motionlib", "clips/twin.npz"]])
 @pytest.mark.parametrize("trim_end", [0, 1])
+@pytest.mark.slow
 def test_excluding_a_clip_excludes_its_content_under_every_name(sources, trim_end):
     pe.pack("clips", "rest.motionlib")
     writers.write_npz(dancing(3, 0.26), "clips/twin.npz")
@@ -248,6 +249,7 @@ def score_saving(motions, rollouts):
 
 
 @pytest.mark.parametrize("paths", ["clips", "clips/*", "clips/**"])
+@pytest.mark.slow
 def test_rollouts_and_packs_in_a_folder_of_clips_are_not_scored_as_clips(paths, caplog):
     pe.pack("clips", "clips/packs/all.motionlib")
     Path("clips/dance3.npz").unlink()
@@ -291,6 +293,7 @@ def test_a_zeroed_block_is_an_error_and_no_other_score(version, settings):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("is_used", [False, True])
 @pytest.mark.parametrize("change", ["replaced", "removed", "rewritten", "emptied"])
+@pytest.mark.slow
 def test_a_pack_that_changes_while_open_never_gives_other_frames(version, is_used, change):
     file, expected = packed_in(version), pe.load_motions("clips").qpos
     library = pe.load_motions(file)
@@ -327,6 +330,7 @@ def test_a_pack_of_version_1_is_checked_for_what_its_release_missed():
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
 @pytest.mark.parametrize("writer", ["pack", "save_rollouts"])
+@pytest.mark.slow
 def test_an_input_is_never_overwritten(link, writer):
     write_to = {"pack": pe.pack, "save_rollouts": score_saving}[writer]
     write_to("clips", "a.motionlib")
@@ -348,7 +352,7 @@ def test_a_file_that_was_written_for_something_else_is_refused_before_the_work(m
     writers.write_version_1(pe.load_motions("clips"), "old.motionlib")
     score_saving("clips", "set.test.motionlib")
     before = {file: file.read_bytes() for file in Path().glob("*.motionlib")}
-    monkeypatch.setattr("protomotions_eval.evaluator.scheduler.Scheduler.drain", None)
+    monkeypatch.setattr(pe.Simulator, "step", None)  # Any simulation would raise a TypeError.
     for name in ("notes", "packed", "old"):
         with pytest.raises(pe.InputError, match=f"{name}.motionlib: .*not known to be written by save_rollouts"):
             score_saving("clips", f"{name}.motionlib")

@@ -64,6 +64,7 @@ def test_a_stated_trim_is_exact_and_its_failures_are_replayed_with_it(tmp_path):
     assert pe.load_motions(tmp_path / "a.motionlib").digest == library.digest
 
 
+@pytest.mark.slow
 def test_the_real_dance_finishes_with_any_share_of_its_jump(data, tmp_path):
     run = data / "unitree-rl-lab/gangnam_style"
     rows = np.loadtxt(next(run.glob("params/*.csv")), delimiter=",")
@@ -82,6 +83,7 @@ def test_the_real_dance_finishes_with_any_share_of_its_jump(data, tmp_path):
     assert pe.score(run / "exported/policy.onnx", tmp_path / "080.csv", trim_start=0, **settings).success_rate == 0
 
 
+@pytest.mark.slow
 def test_of_the_real_clips_only_those_that_open_with_a_teleport_are_cut(data):
     sets = [(data / "g1-moves/csv", 60), (data / "protomotions", 30), (data / "twist2", None)]
     found, whole = (

@@ -85,7 +85,8 @@ def test_another_robot_without_looks_shows_its_collision_shapes(tmp_path):
         dressed(robot, tmp_path)
 
 
-def test_a_robots_own_mesh_is_filmed_in_its_colour_and_in_the_ghost(tmp_path):
+@pytest.mark.slow
+def test_a_robots_own_mesh_is_rendered_in_its_colour_and_in_the_ghost(tmp_path):
     write_cube(tmp_path / "crate.stl", 0.3)
     spec = small_spec()
     spec.add_mesh(name="crate", file=str(tmp_path / "crate.stl"))
@@ -97,6 +98,7 @@ def test_a_robots_own_mesh_is_filmed_in_its_colour_and_in_the_ghost(tmp_path):
     assert green.sum() > 8000 and is_ghost(frame.image).sum() > green.sum()
 
 
+@pytest.mark.slow
 def test_the_camera_follows_and_each_figure_has_its_own_pose():
     renderer, qpos = ReplayRenderer(pe.g1(), open_device("cpu")), np.tile(STANDING, (3, 1))
     raised, far = qpos.copy(), qpos.copy()

@@ -29,7 +29,7 @@ CHANGES = {
 
 
 def played(sim, model, qpos, physics=None, steps=10):
-    """Where robots end that start with a shove and a spin, and whose targets swing."""
+    """Returns the final poses of robots that start with a push and a spin, and whose targets oscillate."""
     physics = torch.tensor([list(PHYSICS.values())] if physics is None else physics)
     variability = Variability(model.body("torso_link").id, max_delay=physics[:, DELAY].max().item())
     simulator = make_simulator(model, 4, pe.SimConfig(sim=sim, num_envs=len(physics)), variability=variability)
@@ -49,14 +49,18 @@ def turned(qpos):
     return np.r_[qpos[:3], np.cos(1), 0, 0, np.sin(1), qpos[7:]]
 
 
+@pytest.mark.slow
 def test_wbc_finishes_the_kimodo_clips_as_in_the_reference(isaaclab, data):
     result = score_against(
         data, "wbc", data / "wbc/policy.onnx", data / "protomotions/kimodo_csv", fps=30, sim=isaaclab
     )
     assert (result.num_evaluated, result.success_rate) == (5, 1)
-    assert result.effort.simulated_steps == 5 * result.episodes.columns()["steps"].max()  # The tail does not shrink.
+    assert (
+        result.effort.simulated_steps == 5 * result.episodes.columns()["steps"].max()
+    )  # The batch does not shrink for the last jobs.
 
 
+@pytest.mark.slow
 def test_each_column_of_physics_acts_as_in_mujoco_warp(isaaclab):
     physics = [list((PHYSICS | change).values()) for change in [{}, *({name: CHANGES[name]} for name in PHYSICS)]]
     found, expected = (played(sim, pe.g1().model, turned(STANDING), physics) for sim in (isaaclab, "warp"))
@@ -67,6 +71,7 @@ def test_each_column_of_physics_acts_as_in_mujoco_warp(isaaclab):
     assert (effects[1:] > 0.02).all()
 
 
+@pytest.mark.slow
 def test_limbs_collide_as_in_mujoco_unless_masks_keep_them_apart(isaaclab):
     crossed = STANDING.copy()
     crossed[[2, 8, 14]] = 2.0, -0.15, 0.15
@@ -78,8 +83,9 @@ def test_limbs_collide_as_in_mujoco_unless_masks_keep_them_apart(isaaclab):
     np.testing.assert_allclose(played(isaaclab, ghostly, crossed), ghostly_end, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_another_robot_moves_as_in_mujoco_warp(isaaclab, tmp_path):
-    """It has welded links, a name that USD forbids, damped joints, a mesh, and soles with no priority."""
+    """The robot has welded links, a name that USD forbids, damped joints, a mesh, and soles with no priority."""
     spec = small_spec()
     spec.body("left_hip_yaw_link").name = "left/hip yaw"
     for joint in spec.joints[1:]:
@@ -113,6 +119,7 @@ def mask_one_sole(spec):
         (mask_one_sole, "world and left_ankle_roll_link apart"),
     ],
 )
+@pytest.mark.slow
 def test_what_usd_would_lose_is_refused_by_name(isaaclab, change, message):
     spec = mujoco.MjSpec.from_file(str(G1_FILE))
     change(spec)
@@ -120,8 +127,9 @@ def test_what_usd_would_lose_is_refused_by_name(isaaclab, change, message):
         make_simulator(spec.compile(), 4, pe.SimConfig(sim=isaaclab, num_envs=1))
 
 
-def test_simulators_take_turns_at_the_one_simulation(isaaclab):
-    """Smaller ones and those with other gains share a scene, and larger ones replace it."""
+@pytest.mark.slow
+def test_simulators_share_the_one_simulation(isaaclab):
+    """Smaller simulators and those with other gains share a scene, and larger ones replace it."""
 
     def env_of(num_envs, contract=CONTRACT):
         library, config = pe.MotionLib([swaying(0, 40)], 50.0), pe.SimConfig(sim=isaaclab, num_envs=num_envs)
@@ -141,6 +149,7 @@ def test_simulators_take_turns_at_the_one_simulation(isaaclab):
         assert torch.equal(stepped(env), expected)
 
 
+@pytest.mark.slow
 def test_training_with_evaluation_equals_training_without(isaaclab, tmp_path):
     def evaluate_forgetfully(trainer):
         env, restore = trainer.agent.env, trainer.agent.env.restore_state
@@ -158,6 +167,7 @@ def test_training_with_evaluation_equals_training_without(isaaclab, tmp_path):
     assert trained(evaluate_forgetfully) != unbroken
 
 
+@pytest.mark.slow
 def test_the_commands_train_with_validation_and_score(isaaclab, tmp_path, capfd):
     for name, clip in {"seen": swaying(0, 8), "unseen": swaying(1, 6)}.items():
         np.savetxt(tmp_path / f"{name}.csv", clip.qpos[:, [0, 1, 2, 4, 5, 6, 3, *range(7, 36)]], delimiter=",")
@@ -172,6 +182,7 @@ def test_the_commands_train_with_validation_and_score(isaaclab, tmp_path, capfd)
     assert json.loads((tmp_path / "result/summary.json").read_text())["provenance"]["engine"] == "isaaclab"
 
 
+@pytest.mark.slow
 def test_sim2sim_plays_the_same_episodes_there(isaaclab, tmp_path):
     clips = [swaying(0, 5), swaying(1, 15, rise=3.5)]
     comparison = pe.sim_to_sim(mlp_policy(), clips, sims=["mujoco", isaaclab], repeats=1, out=tmp_path)
@@ -181,6 +192,7 @@ def test_sim2sim_plays_the_same_episodes_there(isaaclab, tmp_path):
     np.testing.assert_allclose(found["joint_error"], expected["joint_error"], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_overflow_is_an_error_and_not_a_score(isaaclab):
     with pytest.raises(pe.InputError, match=r"room\.constraints=32"):
         pe.score(mlp_policy(), [swaying(0, 5)], sim=isaaclab, room=pe.Room(constraints=16))

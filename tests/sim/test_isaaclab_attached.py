@@ -13,6 +13,8 @@ from tests.support.helpers import CONTRACT, STANDING, mlp_policy, press_ctrl_c, 
 from tests.support.isaaclab_scenes import isaac_order
 from tests.support.robots import G1_FILE, write_robot
 
+pytestmark = pytest.mark.slow
+
 ENVS = 4
 CLIPS = [swaying(0, 10), swaying(1, 7), swaying(2, 16, rise=3.5)]
 FEET = ".*_ankle_roll_link"
@@ -20,7 +22,7 @@ FEET = ".*_ankle_roll_link"
 
 @contextmanager
 def users_scene(assets, dt=0.005, actuator="ImplicitActuatorCfg", with_ball=False):
-    """Its gains are not the contract's, its joints and bodies are in another order, and its envs lie apart."""
+    """Builds a scene whose gains are not the contract's, with another joint and body order and spaced-out envs."""
     import isaaclab.sim as lab
     from isaaclab import actuators
     from isaaclab.assets import ArticulationCfg, AssetBaseCfg, RigidObjectCfg
@@ -102,7 +104,7 @@ def seen_by_the_user(scene):
 
 
 def history(assets, between):
-    """What the user sees after each of three epochs. `between` follows the first two."""
+    """Returns the scene's state after each of three epochs. `between` is called after the first two."""
     with users_scene(assets) as scene:
         evaluator, seen = evaluator_on(scene, mode="execution", max_steps=3), []
         for epoch in range(3):

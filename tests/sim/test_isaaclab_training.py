@@ -8,19 +8,16 @@ import torch
 import protomotions_eval as pe
 from tests.support.clip_writers import write_npz
 from tests.support.helpers import mlp_policy, swaying
-from tests.support.isaaclab_scenes import (
-    assets,  # noqa: F401
-    isaac_order,
-)
+from tests.support.isaaclab_scenes import isaac_order
 from tests.support.policy_writers import runner_settings, save_yaml
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 CLIP = swaying(0, 5)
 
 
 def train(usd_files, folder, prepare, joint_ordering=None):
-    """As Isaac Lab's train script does. Returns the actor's weights."""
+    """Trains as Isaac Lab's train script does, and returns the actor's weights."""
     from isaaclab.envs import ManagerBasedRLEnv
     from isaaclab.sim import SimulationContext
     from isaaclab.utils.io import dump_yaml
@@ -43,7 +40,7 @@ def train(usd_files, folder, prepare, joint_ordering=None):
     return {name: it.tolist() for name, it in torch.load(folder / "model_1.pt")["actor_state_dict"].items()}
 
 
-def test_neither_the_hook_nor_scoring_in_the_envs_scene_changes_training(assets, tmp_path):  # noqa: F811
+def test_neither_the_hook_nor_scoring_in_the_envs_scene_changes_training(assets, tmp_path):
     hooks, borrowed = [], []
 
     def evaluate_both_ways(runner):
@@ -61,7 +58,7 @@ def test_neither_the_hook_nor_scoring_in_the_envs_scene_changes_training(assets,
 
 
 @pytest.mark.parametrize("joint_ordering", [None, "physx"])
-def test_watch_gives_the_hooks_score_in_the_envs_order_of_joints(assets, tmp_path, joint_ordering):  # noqa: F811
+def test_watch_gives_the_hooks_score_in_the_envs_order_of_joints(assets, tmp_path, joint_ordering):
     hooks = []
     train(assets, tmp_path / "run", lambda runner: hooks.append(pe.hook_rsl_rl(runner)), joint_ordering)
     order = isaac_order() if joint_ordering else pe.g1().joint_names
@@ -71,7 +68,7 @@ def test_watch_gives_the_hooks_score_in_the_envs_order_of_joints(assets, tmp_pat
 
 
 @pytest.mark.parametrize("history_order", ["term", "time"])
-def test_a_history_is_laid_out_as_isaac_lab_lays_it_out(assets, tmp_path, history_order):  # noqa: F811
+def test_a_history_is_laid_out_as_isaac_lab_lays_it_out(assets, tmp_path, history_order):
     from isaaclab.envs import ManagerBasedRLEnv
     from isaaclab.sim import SimulationContext
     from isaaclab.utils.io import dump_yaml

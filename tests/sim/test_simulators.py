@@ -1,4 +1,4 @@
-"""One contract for every simulator."""
+"""The behaviour that every simulator shares."""
 
 import json
 from importlib import metadata
@@ -14,7 +14,7 @@ from protomotions_eval.sim import make_simulator
 from tests.support.helpers import STANDING, array, mlp_policy, swaying
 
 
-@pytest.fixture(params=["mujoco", "warp", "isaaclab"])
+@pytest.fixture(params=["mujoco", *(pytest.param(it, marks=pytest.mark.slow) for it in ("warp", "isaaclab"))])
 def sim(request):
     return request.getfixturevalue("isaaclab") if request.param == "isaaclab" else request.param
 

@@ -1,4 +1,4 @@
-"""Our staging of MuJoCo Warp's step, against the engine's own repeatable step."""
+"""`StagedStep` is compared with the engine's own repeatable step."""
 
 import mujoco
 import numpy as np
@@ -13,7 +13,7 @@ WORLDS = 4096 if torch.cuda.is_available() else 6
 
 
 def tumble(model=None):
-    """Robots that stand, lie, hit themselves and press on their joint limits. The first stands square to the axes."""
+    """Steps robots that stand, lie, hit themselves and press on their joint limits. The first is axis-aligned."""
     simulator = make_simulator(
         model or pe.g1().model, 4, pe.SimConfig(sim="warp", num_envs=WORLDS, room={"contacts": 99})
     )
@@ -30,6 +30,7 @@ def tumble(model=None):
     return simulator
 
 
+@pytest.mark.slow
 def test_it_gives_the_bits_of_the_engines_own_step(monkeypatch):
     staged = tumble()
     monkeypatch.setattr(warp, "can_stage", lambda model: False)

@@ -72,7 +72,7 @@ def write_bones_seed(clip, path):
 
 
 def npz_fields(clip, joints=slice(None), links=slice(None)):
-    """The stored velocities are nonsense, which no reader may mind."""
+    """The stored velocities are nonsense, and readers must ignore them."""
     pos, quat = (array[:, links] for array in bodies(clip.qpos))
     joint_pos = clip.qpos[:, 7:][:, joints]
     fields = {"joint_pos": joint_pos, "joint_vel": joint_pos + 9, "body_pos_w": pos, "body_quat_w": quat}
@@ -92,7 +92,7 @@ def write_holosoma(clip, path):
 
 
 def motion_fields(clip):
-    """33 bodies: a head at 1 and hands at 24 and 32."""
+    """The file has 33 bodies, with a head at index 1 and hands at 24 and 32."""
     pos, quat = bodies(clip.qpos)
     links = [0, 0, *range(1, 23), 22, *range(23, 30), 29]
     pos, quat = pos[:, links], quat[:, links][..., XYZW]
@@ -192,7 +192,7 @@ def write(clip, folder, name):
 
 
 def write_dances(folder, count):
-    """npz files, which need no flags."""
+    """Writes the clips as npz files, which need no flags."""
     folder.mkdir(exist_ok=True)
     clips = [dancing(seed, seconds=0.2 + 0.02 * seed) for seed in range(count)]
     for clip in clips:
@@ -210,7 +210,7 @@ def write_version_1(library, path, reading="npz"):
 
 
 def reference(clip):
-    """The frames that a clip which needs no reading is played as."""
+    """Returns the frames that a library plays for a clip that is given in memory."""
     return pe.MotionLib([clip], 50.0).qpos
 
 

@@ -1,35 +1,13 @@
-"""The assets of a user's Isaac Lab scene."""
-
-import mujoco
-import pytest
+"""The order of the G1's joints in a user's Isaac Lab scene."""
 
 import protomotions_eval as pe
-from tests.support.robots import G1_FILE
 
 
 def isaac_order():
-    """Breadth first, as PhysX numbers joints."""
+    """Returns the joint names breadth first, as PhysX numbers them."""
     model = pe.g1().model
 
     def depth(body):
         return body and 1 + depth(model.body_parentid[body])
 
     return sorted(pe.g1().joint_names, key=lambda name: depth(model.joint(name).bodyid[0]))
-
-
-@pytest.fixture(scope="module")
-def assets(isaaclab, tmp_path_factory):
-    from mujoco_usd_converter import Converter
-    from pxr import Usd, UsdGeom, UsdPhysics
-
-    folder, spec = tmp_path_factory.mktemp("usd"), mujoco.MjSpec.from_file(str(G1_FILE))
-    for element in [*spec.actuators, spec.geom("floor")]:
-        spec.delete(element)
-    spec.body("pelvis").pos = [0, 0, 0]
-    (folder / "g1.xml").write_text(spec.to_xml())
-    stage = Usd.Stage.CreateNew(str(folder / "floor.usda"))
-    stage.SetDefaultPrim(UsdGeom.Xform.Define(stage, "/floor").GetPrim())
-    UsdPhysics.CollisionAPI.Apply(UsdGeom.Plane.Define(stage, "/floor/plane").GetPrim())
-    stage.Save()
-    robot = Converter(layer_structure=False, scene=False).convert(str(folder / "g1.xml"), str(folder))
-    return robot.path, str(folder / "floor.usda")
