@@ -6,7 +6,6 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,7 +22,7 @@ from motion_lib.errors import InputError, counted, error_context, printable
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
 from protomotions_eval.env.tracking import TrackingEnv
-from protomotions_eval.evaluator.mimic import FrozenAgent, MimicEvaluator
+from protomotions_eval.evaluator.mimic import MimicEvaluator
 from protomotions_eval.integrations.periodic import PeriodicEvaluation
 from protomotions_eval.model.motions import load_motions
 from protomotions_eval.policies.checkpoint import Checkpoint
@@ -31,6 +30,7 @@ from protomotions_eval.reporting.terminal import counting_bar
 from protomotions_eval.results.result import Result
 from protomotions_eval.results.stored import remove_unfinished
 from protomotions_eval.runtime.state import section
+from protomotions_eval.tasks.tracking import build_evaluator
 from protomotions_eval.utils.files import write_atomically
 from protomotions_eval.utils.interrupts import Interrupted, StopRequest, Terminated, stops_deferred
 
@@ -103,8 +103,8 @@ class Trainer:
 
         seed = config.seed * 1024 + fabric.global_rank
         on_rank = config.model_copy(update={"device": str(fabric.device)})
-        make_env = partial(TrackingEnv, contract=config.contract, config=on_rank, modes=[config.evaluator.mode])
-        env = make_env(motion_lib, variations=config.variations, seed=seed)
+        modes = [config.evaluator.mode]
+        env = TrackingEnv(motion_lib, config.contract, on_rank, modes=modes, variations=config.variations, seed=seed)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)
             sizes = env.observation.shape[1], env.state.action.shape[1]
@@ -115,9 +115,8 @@ class Trainer:
         self.evaluator = MimicEvaluator(self.agent, fabric, config.evaluator)
         self.evaluations = [PeriodicEvaluation(self.evaluator, fabric, out)]
         if validation is not None:
-            held_out = make_env(validation, max_envs=len(validation) * config.evaluator.repeats_for(len(validation)))
             settings = config.evaluator.model_copy(update={"reweighting": None, "save_rollouts": None})
-            validator = MimicEvaluator(FrozenAgent(self.agent.policy, held_out), fabric, settings)
+            validator = build_evaluator(self.agent.policy, validation, settings, sim=on_rank, fabric=fabric)
             self.evaluations.append(PeriodicEvaluation(validator, fabric, out, VALIDATION))
 
         self.agent.restart_episodes()  # This must follow the evaluator, which excludes clips from sampling.

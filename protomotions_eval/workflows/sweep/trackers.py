@@ -19,7 +19,7 @@ from protomotions_eval.model.motions import MotionsConfig, as_library, load_moti
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.rendering.looks import mesh_folder
 from protomotions_eval.results.result import Result
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.tasks.tracking import TrackingConfig
 from protomotions_eval.utils.config import CommaSeparated
 from protomotions_eval.workflows.score import Scorer
 from protomotions_eval.workflows.sweep.config import SweepKeys, find_checkpoints, locate, locate_contract
@@ -28,7 +28,7 @@ from protomotions_eval.workflows.sweep.target import Identity, Inputs, SweepTarg
 from protomotions_eval.workflows.videos import MAX_VIDEOS, add_videos
 
 
-class SweepConfig(SweepKeys, ScoreConfig):
+class SweepConfig(SweepKeys, TrackingConfig):
     """Every key of `sweep`: the same in YAML, on the command line and in Python."""
 
     modes: Annotated[tuple[Mode, ...] | None, CommaSeparated] = Field(None, min_length=1)
@@ -39,7 +39,6 @@ class SweepConfig(SweepKeys, ScoreConfig):
     """How many failures, and how many successes, of each new run are replayed as videos."""
     meshes: Path | None = None
     """A folder of Unitree's STL files for the G1 in the videos. None: primitive shapes."""
-    save_rollouts: None = None
 
 
 class _Packed(NamedTuple):
@@ -80,7 +79,7 @@ class Trackers(SweepTarget):
         return {key: value for key, value in vars(self).items() if key not in ("_clips", "_robot")}
 
     def settings(self) -> dict[str, Any]:
-        exclude = {*MotionsConfig.model_fields, "contracts", "videos", "meshes", "reweighting", "save_rollouts"}
+        exclude = {*MotionsConfig.model_fields, "contracts", "videos", "meshes"}
         return self.config.result_settings(exclude) | {"robot": self._robot.portable_identity}
 
     def read_inputs(self, control_fps: float) -> Inputs:
