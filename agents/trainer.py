@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import cast
 
 import torch
 from lightning.fabric import Fabric
@@ -262,7 +263,7 @@ class Trainer:
 
 def _digest_of_scoring(evaluator: MimicEvaluator) -> str:
     """Hashes everything that a policy's success rate depends on, which excludes the number of envs and ranks."""
-    env = evaluator.env
+    env = cast(TrackingEnv, evaluator.env)
     settings = evaluator.config.model_dump(mode="json", exclude={"reweighting", "save_rollouts", "shrink"})
     described = json.dumps([env.motion_lib.digest, env.sim.name, env.device.type, settings], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()

@@ -99,7 +99,7 @@ def _value_options(key: str, field: "FieldInfo") -> dict[str, Any]:
         return {"choices": choices}
     if bool in types:
         return {"action": "store_true"}
-    if (int in types or float in types) and tuple not in map(get_origin, types):
+    if (int in types or float in types) and not any(get_origin(it) is tuple for it in types):
         return {"type": float if float in types else int, "metavar": "N"}
     return {"metavar": "PATH" if Path in types else key.upper()}
 

@@ -50,7 +50,7 @@ def _ctrl_c_deferred() -> Iterator[None]:
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
             handler = signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
-            undo.callback(lambda: presses and signal.raise_signal(signal.SIGINT))
+            undo.callback(lambda: signal.raise_signal(signal.SIGINT) if presses else None)
             undo.callback(signal.signal, signal.SIGINT, handler)
         yield
 
