@@ -46,13 +46,15 @@ class ServeConfig(Config):
     port: int = Field(8443, ge=0, lt=2**16)
     """The port to listen on. 0 picks a free one."""
     device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
-    """The device that runs the policy. The default is the GPU if there is one."""
+    """The device that runs the policy: cpu, cuda or cuda:N. The default is the GPU if there is one."""
     contract: Path | None = None
-    """A tracker's contract, as for `score`."""
+    """A tracker's contract, as for `score`: a file, a run's folder or a built-in name."""
     robot: Path | None = None
+    """A tracker's robot, as for `score`. The default is the G1."""
     max_request_mib: int = Field(64, ge=1, le=4096)
+    """The largest request that is accepted, in MiB."""
     tls_cert_file: Path | None = None
-    """A TLS certificate. With one, the server uses HTTPS."""
+    """A TLS certificate in PEM format. With one, the server uses HTTPS."""
     tls_key_file: Path | None = None
     """The certificate's private key. By default it is read from the certificate's file."""
 
