@@ -100,7 +100,7 @@ class PeriodicEvaluation:
     def score_library(self) -> Result:
         """Scores every clip without changing a sampling weight or writing anything."""
         evaluator = self.evaluator
-        return evaluator.evaluate_jobs(evaluator.table.jobs_of(np.arange(len(evaluator.motion_lib))))[0]
+        return evaluator.evaluate_jobs(evaluator.table.jobs_of(np.arange(len(evaluator.env.clips))))[0]
 
     def _record(self, result: Result, epoch: int, started: float) -> None:
         if self._trainer.global_rank == 0 and self._folder is not None:

@@ -24,7 +24,7 @@ from tests.support.policy_writers import CONTRACT, mjlab_env, save_yaml
 pytest.importorskip("rsl_rl")
 from tests.support.hook_worker import CLIPS, NoiseEnv, hooked, make_runner
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 ACTORS = {
     "mlp": {},
@@ -99,8 +99,10 @@ def test_it_logs_the_score_of_each_checkpoint_and_hands_over_the_weights(tmp_pat
     assert rows(hook.result) == rows(scores[3])
     assert len(batches) == 1  # A batch records its graph once.
     assert (tmp_path / "failed_motions/epoch_00000002.txt").read_text() == "sway00\n"
+    texts = EventAccumulator(str(tmp_path)).Reload().Tensors("eval/worst_clips/text_summary")
+    assert [it.step for it in texts] == [0, 2, 3]
 
-    # At the start and after iterations 0 and 2. The closing evaluation is off the schedule.
+    # Weights are reported at the start and after iterations 0 and 2. The closing evaluation is off the schedule.
     weights = [np.array([1, 0.999**n, 0.999**n]) for n in (0, 200, 400)]
     assert [it.chances for it in handed] == [pytest.approx(0.9 * it / it.sum() + 0.1 / 3) for it in weights]
     assert handed[-1].names == ["sway00", "sway01", "sway02"]
@@ -124,7 +126,7 @@ def test_the_copy_acts_as_the_actor_does_over_time(actor):
         return max(gaps)
 
     assert gap() > 1e-3
-    copy.module.follow(live)
+    copy.module.copy_weights(live)
     assert gap() < 1e-6
 
 
@@ -144,10 +146,10 @@ def test_a_failed_evaluation_hands_over_nothing_and_three_in_a_row_stop_the_run(
 
     def fail_except_in_iteration_2(now):
         if runner.current_learning_iteration != 2:
-            raise MemoryError("no room")
+            raise MemoryError("out of memory")
 
     hook.evaluator.on_progress = fail_except_in_iteration_2
-    with pytest.raises(RuntimeError, match=r"3 evaluations in a row failed.*no room"):
+    with pytest.raises(RuntimeError, match=r"3 evaluations in a row failed.*out of memory"):
         runner.learn(9)
     assert handed == [0, 2]
     assert curve(runner, "eval/errors_in_a_row") == [(0, 1), (1, 2), (3, 1), (4, 2), (5, 3)]

@@ -31,7 +31,7 @@ TAG = "eval/joint_error/mean"
 
 
 def write_clip(clip, path):
-    """With true velocities, which mjlab reads."""
+    """Writes a clip with true velocities, which mjlab reads."""
     fields = npz_fields(clip)
     rotations = [Rotation.from_quat(quats, scalar_first=True) for quats in fields["body_quat_w"]]
     turned = np.cumsum([(now * before.inv()).as_rotvec() for before, now in pairwise(rotations[:1] + rotations)], 0)
@@ -41,7 +41,7 @@ def write_clip(clip, path):
 
 
 def train(folder, clip, prepare):
-    """Through mjlab's own train script, with a task that is registered as its documentation says."""
+    """Trains through mjlab's own script, with a task that is registered as its documentation says."""
 
     class Runner(MotionTrackingOnPolicyRunner):
         def __init__(self, *arguments, **keywords):
@@ -76,7 +76,7 @@ def clip(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hooked(tmp_path_factory, clip):
-    """On Warp, the engine that mjlab trains on in the same process. Neither clips nor a contract are given."""
+    """Hooks a run with no clips or contract given. It evaluates on Warp, which mjlab uses in the same process."""
     run = SimpleNamespace(handed=[])
 
     def prepare(runner):

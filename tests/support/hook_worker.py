@@ -45,7 +45,7 @@ def hooked(runner, clips=CLIPS, **settings):
 
 
 class GlooRunner(OnPolicyRunner):
-    """rsl_rl's own ranks need NCCL and a GPU each. All else is as it is there."""
+    """Uses gloo, because rsl_rl's own ranks need NCCL and a GPU each. Everything else is unchanged."""
 
     def _configure_multi_gpu(self):
         self.is_distributed, self.gpu_world_size = True, 2
@@ -55,14 +55,14 @@ class GlooRunner(OnPolicyRunner):
 
 if __name__ == "__main__":
     out, rank = Path(sys.argv[1]), int(sys.argv[2])
-    torch.distributed.init_process_group("gloo", (out / "meeting").as_uri(), rank=rank, world_size=2)
+    torch.distributed.init_process_group("gloo", (out / "rendezvous").as_uri(), rank=rank, world_size=2)
     runner, handed, played = make_runner(out, rank, GlooRunner), [], set()
     hook = hooked(runner, on_weights=lambda sampling: handed.append(sampling.chances.tolist()))
 
     def fail_once_on_rank_1(now):
         played.add(now.episodes)
         if (rank, runner.current_learning_iteration) == (1, 2):
-            raise MemoryError("no room")
+            raise MemoryError("out of memory")
 
     hook.evaluator.on_progress = fail_once_on_rank_1
     runner.learn(5)
