@@ -26,7 +26,7 @@ from protomotions_eval.results.stored import load_result, save_result
 def enlarged(result: pe.Result, count: int, seed: int) -> pe.Result:
     small = result.episodes
     rows = np.random.default_rng(seed).integers(len(small.clips), size=count)
-    names = [f"take_{i // 40:05}/walk_and_turn_around_{i:06}_A{i % 500:03}" for i in range(count)]
+    names = [f"part_{i // 40:05}/walk_and_turn_around_{i:06}_A{i % 500:03}" for i in range(count)]
     clips = [replace(small.clips[0], name=name, digest=hashlib.sha256(name.encode()).hexdigest()) for name in names]
     episodes = replace(
         small,

@@ -1,4 +1,4 @@
-"""Prints how long each run of a finished sweep took from the end of the batch before to its own first steps."""
+"""Prints how long each run of a finished sweep took from the end of the previous batch to its first steps."""
 
 import argparse
 from pathlib import Path

@@ -11,18 +11,19 @@ from pydantic import BaseModel
 
 from motion_lib.errors import InputError
 from motion_lib.paths import distinct_names
+from protomotions_eval.results.provenance import differences
 from protomotions_eval.results.result import is_exact
 from protomotions_eval.results.statistics import Estimate, estimate
 from protomotions_eval.results.stored import StoredResult, load_result, read_versioned
 
 SWEEP_FILE, SWEEP_VERSION = "sweep.json", 1
 RUN_SUMMARIES = "*/*/seed_*/summary.json"
-"""In a sweep's folder."""
+"""A glob for the summaries in a sweep's folder."""
 
 ALLOWABLE = ("engine", "robot", "physics_timestep", "max_steps", "start_lift", "tracker", "lookahead", "camera")
 """Settings that must agree, unless the difference between them is what the user wants to measure."""
 _HINTS = {key: f", or pass --allow {key}" for key in ALLOWABLE} | {"rule": ", or pass one that both have with --rule"}
-# The rest of a task's provenance describes the policy, as its image size does.
+# Other keys of a task's provenance, such as the image size, belong to the policy and may differ.
 _TASK_SETTINGS = {"tracker": "tracker_sha256", "lookahead": "lookahead", "camera": "camera"}
 
 
@@ -37,9 +38,9 @@ class _Sweep(BaseModel):
 class Checkpoint:
     label: str
     folders: Sequence[Path] = ()
-    """A result for each mode and seed."""
+    """The folder of its result for each mode and seed."""
     error: str | None = None
-    """Why a sweep has no results for it, or not all."""
+    """Why the sweep lacks some or all of its results."""
 
 
 @dataclass(frozen=True)
@@ -48,22 +49,17 @@ class Pooled:
 
     runs: dict[int, StoredResult]
     """By seed, in order."""
-    chosen_rule: str | None
-
-    @property
-    def rule(self) -> str:
-        return self.chosen_rule or self.summary["rule"]
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """The first seed's."""
-        return next(iter(self.runs.values())).summary
+    rule: str
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([run.columns[name] for run in self.runs.values()])
 
+    @property
+    def first(self) -> StoredResult:
+        return next(iter(self.runs.values()))
+
     def verdicts(self, field: str) -> np.ndarray:
-        """`success`, `failure` or `steps` under the rule."""
+        """Returns the column `success`, `failure` or `steps` under the rule."""
         names = (field if run.summary["rule"] == self.rule else f"{field}/{self.rule}" for run in self.runs.values())
         return np.concatenate([run.columns[name] for run, name in zip(self.runs.values(), names, strict=True)])
 
@@ -73,21 +69,20 @@ class Pooled:
         return {factor: np.concatenate([it[factor] for it in drawn]) for factor in shared}
 
     def clips(self) -> tuple[np.ndarray, np.ndarray]:
-        """The clips' names in the order of their hashes, and each episode's place in that order."""
+        """Returns the clips' names in the order of their hashes, and each episode's index into them."""
         _, first, places = np.unique(self.column("clip_sha256"), return_index=True, return_inverse=True)
         return self.column("clip")[first], places
 
     def exact(self) -> np.ndarray:
-        """Set for each episode in which nothing is random."""
-        runs = self.runs.values()
-        return np.concatenate([is_exact(run.summary["provenance"], run.columns["repeat"]) for run in runs])
+        """Returns, for each episode, whether nothing in it is random."""
+        return np.concatenate([is_exact(run.provenance, run.columns["repeat"]) for run in self.runs.values()])
 
     def success(self) -> Estimate:
         return estimate(self.verdicts("success"), self.clips()[1], self.exact())
 
 
 def find_checkpoints(folders: Sequence[Path]) -> list[Checkpoint]:
-    """A folder is one result, a checkpoint's folder of a sweep or one mode of that, or a whole sweep."""
+    """Lists the checkpoints under distinct labels. A folder is one result, a sweep, or a sweep's checkpoint or mode."""
     found = [(folder.resolve(), checkpoint) for folder in folders for checkpoint in _checkpoints_in(folder)]
     places = [(it.label, (*folder.parts, it.label) if it.label else folder.parts) for folder, it in found]
     labels = distinct_names([(label or parts[-1], parts) for label, parts in places])
@@ -95,28 +90,25 @@ def find_checkpoints(folders: Sequence[Path]) -> list[Checkpoint]:
 
 
 def load_checkpoint(checkpoint: Checkpoint, rule: str | None) -> dict[str, Pooled]:
-    """By mode. Without a rule, the results' primary one."""
+    """Loads its results and pools them by mode. A `rule` of None means their primary one."""
     runs = [load_result(folder, metrics=False) for folder in checkpoint.folders]
     modes: dict[str, dict[int, StoredResult]] = defaultdict(dict)
-    for run in sorted(runs, key=lambda run: (_mode_order(run.summary["mode"]), run.summary["provenance"]["seed"])):
-        origin = run.summary["provenance"]
+    for run in sorted(runs, key=lambda run: (_mode_order(run.summary["mode"]), run.provenance["seed"])):
         if rule is not None and rule not in run.summary["rules"]:
             raise InputError(f"{run.folder} has no rule {rule!r}; choose from {', '.join(run.summary['rules'])}")
-        first = modes[run.summary["mode"]].setdefault(origin["seed"], run)
-        if first is not run:
-            raise InputError(f"{first.folder} and {run.folder} have the same mode and seed; remove one")
-        if origin.get("checkpoint_sha256") != runs[0].summary["provenance"].get("checkpoint_sha256"):
+        seeds = modes[run.summary["mode"]]
+        if (other := seeds.setdefault(run.provenance["seed"], run)) is not run:
+            raise InputError(f"{other.folder} and {run.folder} have the same mode and seed; remove one")
+        if run.provenance.get("checkpoint_sha256") != runs[0].provenance.get("checkpoint_sha256"):
             raise InputError(f"{runs[0].folder} and {run.folder} are of different checkpoints; sweep again")
-    for first, *others in (list(seeds.values()) for seeds in modes.values()):
-        for run in others:
-            names = str(first.folder), str(run.folder)
-            check_settings(names, settings_of(first.summary, rule), settings_of(run.summary, rule), None)
-    return {mode: Pooled(seeds, rule) for mode, seeds in modes.items()}
+        first = seeds[min(seeds)]
+        check_settings((str(first.folder), str(run.folder)), settings_of(first, rule), settings_of(run, rule), None)
+    return {mode: Pooled(seeds, rule or seeds[min(seeds)].summary["rule"]) for mode, seeds in modes.items()}
 
 
-def settings_of(summary: dict[str, Any], rule: str | None) -> dict[str, Any]:
-    """All that decides a verdict besides the policy, the clips and the seed."""
-    origin, rule = summary["provenance"], rule or summary["rule"]
+def settings_of(result: StoredResult, rule: str | None) -> dict[str, Any]:
+    """Returns all that decides a verdict besides the policy, the clips and the seed."""
+    origin, rule = result.provenance, rule or result.summary["rule"]
     evaluator, task = origin["evaluator"], origin.get("task")
     return {
         "task": task and task["name"],
@@ -125,7 +117,7 @@ def settings_of(summary: dict[str, Any], rule: str | None) -> dict[str, Any]:
         "mode": evaluator["mode"],
         "repeats": evaluator["repeats"],
         "start_nudge": evaluator.get("start_nudge", 0.0),
-        "max_steps": summary["max_steps"],
+        "max_steps": result.summary["max_steps"],
         "start_lift": evaluator.get("start_lift"),
         "robot": origin.get("robot"),
         "engine": origin["engine"],
@@ -139,29 +131,22 @@ def check_settings(
     names: tuple[str, str], ours: dict[str, Any], theirs: dict[str, Any], allow: Collection[str] | None
 ) -> list[str]:
     """Refuses settings that differ, and returns a sentence for each difference that is allowed."""
-    allowed = []
-    for key in ours:
-        # A later release may record more about a mode or a robot than an earlier one did.
-        nested = isinstance(ours[key], dict) and isinstance(theirs[key], dict)
-        a, b = (it[key] if nested else {"": it[key]} for it in (ours, theirs))
-        # Where both know a robot's figures, the name of its file says nothing more.
-        shared = (a.keys() & b.keys()) - ({"model"} if "model_sha256" in a.keys() & b.keys() else set())
-        for part in (part for part in a if part in shared and a[part] != b[part]):
-            name = f"{key}.{part}" if part else key
-            difference = f"{name} is {_shown(a[part])} for {names[0]} and {_shown(b[part])} for {names[1]}"
-            if key not in (allow or ()):
-                hint = "" if allow is None else _HINTS.get(key, "")
-                raise InputError(f"{difference}; score both with the same settings{hint}")
-            allowed.append(difference)
+    ours, theirs, allowed = dict(ours), dict(theirs), []
+    for key, a in ours.items():
+        if isinstance(a, dict) and isinstance(b := theirs[key], dict):
+            # A later release may record more about a mode or a robot. A model's hash makes its file's name irrelevant.
+            shared = [part for part in a if part in b and (part != "model" or "model_sha256" not in a.keys() & b)]
+            ours[key], theirs[key] = ({part: it[part] for part in shared} for it in (a, b))
+    for difference in differences(ours, theirs):
+        if difference.key not in (allow or ()):
+            hint = "" if allow is None else _HINTS.get(difference.key, "")
+            raise InputError(f"{difference.describe(*names)}; score both with the same settings{hint}")
+        allowed.append(difference.describe(*names))
     return allowed
 
 
-def _shown(value: Any) -> str:
-    return "unset" if value is None else str(value)
-
-
 def _checkpoints_in(folder: Path) -> list[Checkpoint]:
-    """Only a sweep's have labels yet."""
+    """Lists one folder's checkpoints. Outside a sweep the label is empty, and the caller derives it from the path."""
     if (folder / SWEEP_FILE).exists():
         return _checkpoints_of_sweep(folder)
     for pattern in ("summary.json", "seed_*/summary.json", "*/seed_*/summary.json"):
@@ -172,15 +157,15 @@ def _checkpoints_in(folder: Path) -> list[Checkpoint]:
 
 
 def _checkpoints_of_sweep(folder: Path) -> list[Checkpoint]:
-    """In the sweep's order. Its folder may also hold what earlier sweeps made, in other modes and seeds."""
+    """Lists them in the sweep's order, with the runs that all complete ones share, including earlier sweeps' runs."""
     sweep = _Sweep.model_validate(read_versioned(folder / SWEEP_FILE, SWEEP_VERSION, _Sweep))
     runs: dict[str, set[str]] = {label: set() for label in sweep.labels}
     for file in sorted(folder.glob(RUN_SUMMARIES)):
         label, mode, seed = file.parts[-4:-1]
         runs.setdefault(label, set()).add(f"{mode}/{seed}")
-    sound = [own for label, own in runs.items() if label not in sweep.errors]
-    planned = {f"{mode}/seed_{seed}" for mode in sweep.modes for seed in sweep.seeds} or set().union(*sound)
-    shared = set.intersection(*[own for own in sound if own >= planned] or [planned])
+    unbroken = [own for label, own in runs.items() if label not in sweep.errors]
+    planned = {f"{mode}/seed_{seed}" for mode in sweep.modes for seed in sweep.seeds} or set().union(*unbroken)
+    shared = set.intersection(*[own for own in unbroken if own >= planned] or [planned])
     checkpoints = []
     for label in runs | sweep.errors:
         missing = ", ".join(sorted(planned - runs.get(label, set())))

@@ -1,4 +1,4 @@
-"""Which checkpoint is better."""
+"""The `compare` command: ranks stored results, gates on regressions, and prints the ranking."""
 
 from collections.abc import Collection, Iterator, Sequence
 from os import PathLike
@@ -28,7 +28,7 @@ def compare(
     margin: float | None = None,
     max_lost: int | None = None,
 ) -> Comparison:
-    """Ranks checkpoints that met the same clips, rule and conditions, and refuses others.
+    """Ranks checkpoints that were scored on the same clips, rule and conditions, and refuses others.
 
     Args:
         folders: Each is one result, a checkpoint's folder of a sweep, or a whole sweep.
@@ -45,10 +45,9 @@ def compare(
         raise InputError(f"the margin is {margin:g}; give a share from 0 to below 1, such as 0.02 for 2 points")
     if max_lost is not None and max_lost < 0:
         raise InputError("max_lost is a number of clips; give 0 or more")
-    out = None if out is None else user_path(out)
-    if out is not None and is_ours(out / "summary.json"):
-        raise InputError(f"{out}: it holds a result, whose report would be replaced; choose another folder")
     if out is not None:
+        if is_ours((out := user_path(out)) / "summary.json"):
+            raise InputError(f"{out}: it holds a result, whose report would be replaced; choose another folder")
         check_replaceable(out, (COMPARISON_FILE, PAGE))
 
     paths = [folders] if isinstance(folders, str | Path) else list(folders)
@@ -60,8 +59,7 @@ def compare(
     if not summary["checkpoints"]:
         raise InputError(f"there are no results to compare; score or sweep first{problems}")
     if margin is not None or max_lost is not None:
-        # A crash is no verdict, and must not pass for a checkpoint that did not regress.
-        if problems:
+        if problems:  # A checkpoint that crashed must not count as one that did not regress.
             raise InputError(f"a gate needs every checkpoint's results; mend these, or leave them out:{problems}")
         if len(summary["checkpoints"]) < 2:
             raise InputError("a gate needs a baseline and another checkpoint; give two folders")
@@ -91,9 +89,13 @@ def print_comparison(comparison: Comparison) -> None:
     out.print("\n".join(lines))
 
 
+def _against(baseline: str, mode: dict[str, Any]) -> list[dict[str, Any]]:
+    return [pair for pair in mode["pairs"] if pair["against"] == baseline]
+
+
 def _regressions(summary: dict[str, Any], margin: float | None, max_lost: int | None) -> Iterator[str]:
     for name, mode in summary["modes"].items():
-        for pair in (pair for pair in mode["pairs"] if pair["against"] == summary["baseline"]):
+        for pair in _against(summary["baseline"], mode):
             label, against, (low, high) = pair["label"], pair["against"], pair["interval"]
             if margin is not None and high < -margin:
                 yield f"{label} is {-100 * high:.1f} to {-100 * low:.1f} points below {against} in {name}"
@@ -102,14 +104,14 @@ def _regressions(summary: dict[str, Any], margin: float | None, max_lost: int | 
 
 
 def _gate_passed(summary: dict[str, Any]) -> list[str]:
-    """A pass on few episodes must not read as proof that nothing was lost."""
+    """Says that the gate is passed, with a warning for each loss beyond the margin that is not significant."""
     margin = summary["gate"]["margin"]
     doubts = [
         f"{pair['label']} is {-100 * pair['difference']:.1f} points below {pair['against']} in {name}, on too few "
         "episodes to be sure of a regression; score with more --repeats, or gate with --max-lost."
         for name, mode in summary["modes"].items()
-        for pair in mode["pairs"]
-        if margin is not None and pair["against"] == summary["baseline"] and pair["difference"] < -margin
+        for pair in _against(summary["baseline"], mode)
+        if margin is not None and pair["difference"] < -margin
     ]
     return ["The gate is passed.", *doubts]
 
@@ -130,12 +132,12 @@ def _ranking_table(mode: dict[str, Any]) -> Table:
 
 
 def _findings(mode: dict[str, Any], baseline: str) -> Iterator[str]:
-    for pair in mode["pairs"]:
-        if pair["against"] == baseline and (pair["gained"] or pair["lost"]):
+    for pair in _against(baseline, mode):
+        if pair["gained"] or pair["lost"]:
             gained, lost = (count_and_list(pair[way]) for way in ("gained", "lost"))
             yield f"against {baseline}, {pair['label']} gained {gained} and lost {lost}."
-    for pair in mode["pairs"]:
-        if pair["against"] == baseline and pair["other_clips_interval"]:
+    for pair in _against(baseline, mode):
+        if pair["other_clips_interval"]:
             low, high = (100 * bound for bound in pair["other_clips_interval"])
             yield (
                 f"on other clips like these, {pair['label']} against {baseline} is {pair['other_clips_verdict']} "

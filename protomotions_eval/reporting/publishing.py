@@ -1,4 +1,4 @@
-"""A result's whole folder: its files, its videos and pictures, and its page."""
+"""Writes a result's whole folder: its files, its videos and pictures, and its page."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -23,18 +23,14 @@ from protomotions_eval.utils.ownership import check_replaceable, is_ours, refuse
 
 
 def claim_folder(folder: str | Path, settings: Mapping[str, Any] | None = None) -> Path:
-    """Finds out before the run whether its result can go into the folder. The arguments are those of `check_folder`."""
+    """Creates the folder, and checks before the run that a result can be written there. See `check_folder`."""
     check_folder(user_path(folder), settings)
     with staging_folder(folder := prepare_folder(folder)):  # This also shows that the file system has locks.
         return folder
 
 
 def check_folder(folder: Path, settings: Mapping[str, Any] | None = None) -> None:
-    """An earlier result may be replaced, but no page that shows several, no file of the user's and no input.
-
-    Args:
-        settings: The run's, which say what lists of clips it reads.
-    """
+    """Refuses if a result here would replace a sweep, a comparison, a user's file or a clip list of `settings`."""
     if any(is_ours(folder / name) for name in (SWEEP_FILE, COMPARISON_FILE)):
         raise InputError(f"{folder}: it holds a sweep or a comparison, whose report would be replaced; choose another")
     check_replaceable(folder, (*RESULT_FILES, PAGE))
@@ -49,12 +45,12 @@ def publish(result: Result, folder: Path, add_media: Callable[[], object] | None
 def publish_together(
     out: Path, results: Mapping[Path, Result], about: Mapping[str, str], add_media: Callable[[], object] | None = None
 ) -> None:
-    """Whatever interrupts it, no page, video or file is left beside a result that it does not show.
+    """Writes results with their media and pages. Even if interrupted, it leaves no page or video of an earlier result.
 
-    Another process that writes to these folders waits until the videos and pages are written too.
+    Another process that writes to these folders waits until all is written.
 
     Args:
-        results: By folder. That is `out` itself for a single one, and a folder in it for each of several.
+        results: The results by folder, which is `out` itself or a folder in it.
         about: Files for `out` that describe several results.
     """
     pages, lacks_media = [folder / PAGE for folder in results], add_media is not None
@@ -66,7 +62,7 @@ def publish_together(
     with ExitStack() as afterwards:
         for folder in (out, *results):
             afterwards.enter_context(result_lock(folder))
-        for folder in results:  # Again, since the run may have taken hours.
+        for folder in results:  # The folders may have changed during the run.
             check_folder(folder)
         with ctrl_c_held():
             write_together({out: about} | {folder: result_files(result) for folder, result in results.items()})
@@ -81,6 +77,7 @@ def publish_together(
 
 
 def announce(result: Result, folder: str | Path) -> None:
+    """Prints the result, and posts it to the webhook if there is one."""
     print_result(result)
     console().print(f"The report is {Path(folder, PAGE)}")
     notify_result(result, Path(folder, PAGE))

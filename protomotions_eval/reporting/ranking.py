@@ -11,11 +11,12 @@ import numpy as np
 from motion_lib.errors import InputError
 from protomotions_eval.reporting.checkpoints import Checkpoint, Pooled, check_settings, load_checkpoint, settings_of
 from protomotions_eval.reporting.sensitivity import sensitivity
+from protomotions_eval.results.provenance import Provenance
 from protomotions_eval.results.statistics import bonferroni, estimate
 
 FORMAT_VERSION = 2
 CONFIDENCE = 0.95
-_ALL_PAIRS_UP_TO = 12  # Checkpoints. Beyond, only pairs with the best or the baseline are listed.
+_ALL_PAIRS_UP_TO = 12  # With more checkpoints than this, only pairs with the best or the baseline are listed.
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,19 @@ class ClipRates:
     """One mode's clips. Arrays are [clips]."""
 
     names: np.ndarray
-    """As the first checkpoint's results have them."""
+    """The names that the first checkpoint's results give them."""
     rates: dict[str, np.ndarray]
     """By checkpoint, the share of each clip's episodes that succeeded."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` found: each mode's ranking, the paired differences with their intervals, and the gate."""
+
     summary: dict[str, Any]
     """The content of `comparison.json`."""
     clips: dict[str, ClipRates]
-    """By mode."""
+    """By mode, each checkpoint's success rate on each clip."""
 
     @property
     def regressions(self) -> list[str]:
@@ -41,22 +44,22 @@ class Comparison:
         return self.summary.get("gate", {}).get("regressions", [])
 
 
-class _Mode:
+class _ModeRanking:
     """Gathers one mode's checkpoints. It keeps only the verdicts of each, so that their rows can be freed."""
 
-    def __init__(self, label: str, first: Pooled, rule: str | None) -> None:
-        self._label, self._rule, self._seeds = label, rule, list(first.runs)
-        self._settings, self._clip_sets = settings_of(first.summary, rule), self._clip_sets_of(first)
-        names, places = first.clips()
-        self._places = places[_pairing_order(first, places)]
+    def __init__(self, label: str, pooled: Pooled, rule: str | None) -> None:
+        self._label, self._rule, self._seeds = label, rule, list(pooled.runs)
+        self._settings, self._clip_sets = settings_of(pooled.first, rule), _clip_sets(pooled)
+        names, places = pooled.clips()
+        self._places = places[_pairing_order(pooled, places)]
         self._success: dict[str, np.ndarray] = {}
         self._exact: dict[str, np.ndarray] = {}
         self.clips, self._entries = ClipRates(names, {}), list[dict[str, Any]]()
 
     def check(self, label: str, pooled: Pooled, allow: Collection[str]) -> list[str]:
-        ours, theirs = {**self._settings, "seeds": self._seeds}, settings_of(pooled.summary, self._rule)
+        ours, theirs = {**self._settings, "seeds": self._seeds}, settings_of(pooled.first, self._rule)
         allowed = check_settings((self._label, label), ours, theirs | {"seeds": list(pooled.runs)}, allow)
-        for a, b in zip(self._clip_sets, self._clip_sets_of(pooled), strict=True):
+        for a, b in zip(self._clip_sets, _clip_sets(pooled), strict=True):
             if a.keys() != b.keys():
                 sides = (self._label, [a[it] for it in a if it not in b]), (label, [b[it] for it in b if it not in a])
                 extra = (f"{len(names):,} only in {side}, such as {names[0]!r}" for side, names in sides if names)
@@ -85,8 +88,8 @@ class _Mode:
     def summary(self, baseline: str, confidence: float) -> dict[str, Any]:
         entries = sorted(self._entries, key=lambda entry: (-entry["success_rate"], -entry["progress"]))
         rates, labels = [entry["success_rate"] for entry in entries], [entry["label"] for entry in entries]
-        pairs = [(label, baseline) for label in labels if label != baseline]
         others = [label for label in labels if label != baseline]
+        pairs = [(label, baseline) for label in others]
         if len(labels) <= _ALL_PAIRS_UP_TO:
             pairs += [(lower, higher) for higher, lower in combinations(others, 2)]
         elif labels[0] != baseline:
@@ -117,12 +120,6 @@ class _Mode:
             **{way: sorted(self.clips.names[chosen].tolist()) for way, chosen in moved.items() if name_clips},
         }
 
-    @staticmethod
-    def _clip_sets_of(pooled: Pooled) -> list[dict[str, str]]:
-        """For each seed, the clips' names by hash."""
-        tables = (run.columns for run in pooled.runs.values())
-        return [dict(zip(it["clip_sha256"].tolist(), it["clip"].tolist(), strict=True)) for it in tables]
-
 
 def rank(
     checkpoints: Sequence[Checkpoint],
@@ -132,21 +129,17 @@ def rank(
     allow: Collection[str] = (),
     refuse: bool = True,
 ) -> Comparison:
-    """Ranks the checkpoints in each mode.
-
-    Args:
-        refuse: False lists a checkpoint that cannot be read or compared among the errors, and goes on.
-    """
+    """Ranks each mode. Without `refuse`, a checkpoint that cannot be read or compared is listed among the errors."""
     errors = {it.label: it.error for it in checkpoints if it.error is not None}
     usable = [it for it in checkpoints if it.error is None]
-    modes: dict[str, _Mode] = {}
+    modes: dict[str, _ModeRanking] = {}
     origins: dict[str, dict[str, Any]] = {}
     allowed: list[str] = []
     for checkpoint in usable:
         label = checkpoint.label
         try:
             pools = load_checkpoint(checkpoint, rule)
-            modes = modes or {name: _Mode(label, pooled, rule) for name, pooled in pools.items()}
+            modes = modes or {name: _ModeRanking(label, pooled, rule) for name, pooled in pools.items()}
             names = next(iter(origins), label), label
             check_settings(names, {"mode": ", ".join(modes)}, {"mode": ", ".join(pools)}, None)
             allowed += [note for name, mode in modes.items() for note in mode.check(label, pools[name], allow)]
@@ -158,13 +151,13 @@ def rank(
         analyses = len(usable) * sum(name != "nominal" for name in modes)
         for name, mode in modes.items():
             mode.add(label, pools[name], analyses)
-        origins[label] = _origin(next(iter(pools.values())).summary["provenance"])
+        origins[label] = _origin(next(iter(pools.values())).first.provenance)
 
     if baseline is not None and baseline not in origins:
         problem = f"has no results ({errors[baseline]})" if baseline in errors else "is not among the checkpoints"
         raise InputError(f"the baseline {baseline!r} {problem}; choose from {', '.join(origins)}")
     baseline = baseline or next(iter(origins), "")
-    # Which checkpoint is best is itself a finding, so every pair counts, listed or not.
+    # Picking the best checkpoint compares every pair, so the correction counts unlisted pairs too.
     comparisons = len(modes) * len(origins) * (len(origins) - 1) // 2
     summary = {
         "format_version": FORMAT_VERSION,
@@ -180,7 +173,7 @@ def rank(
 
 
 def paired(mode: dict[str, Any], label: str, against: str) -> dict[str, Any] | None:
-    """A pair of a mode's summary, seen from `label`'s side. None if it is not listed."""
+    """Returns the difference of `label` from `against` in a mode's summary, or None if that pair is not listed."""
     for pair in mode["pairs"]:
         if (pair["label"], pair["against"]) == (label, against):
             return pair
@@ -199,6 +192,12 @@ def paired(mode: dict[str, Any], label: str, against: str) -> dict[str, Any] | N
     return None
 
 
+def _clip_sets(pooled: Pooled) -> list[dict[str, str]]:
+    """Returns, for each seed, the clips' names by hash."""
+    tables = (run.columns for run in pooled.runs.values())
+    return [dict(zip(it["clip_sha256"].tolist(), it["clip"].tolist(), strict=True)) for it in tables]
+
+
 def _pairing_order(pooled: Pooled, places: np.ndarray) -> np.ndarray:
     """Sorts episodes by clip content, repeat and seed, so that those of two checkpoints line up."""
     return np.lexsort((pooled.column("repeat"), places))  # The sort is stable, and the seeds are in order already.
@@ -211,7 +210,7 @@ def _verdict(interval: list[float] | None, changes_by_clip: np.ndarray) -> str |
     return "better" if low > 0 else "worse" if high < 0 else "unclear" if changes_by_clip.any() else "same"
 
 
-def _origin(provenance: dict[str, Any]) -> dict[str, Any]:
+def _origin(provenance: Provenance) -> dict[str, Any]:
     keys = ("checkpoint", "checkpoint_sha256", "engine", "device", "commit", "repeatable")
     own = {"action_ema": provenance["evaluator"].get("action_ema"), "task": provenance.get("task")}
     return {key: provenance.get(key) for key in keys} | own

@@ -17,8 +17,8 @@ from protomotions_eval.results.statistics import bonferroni, wilson_interval
 MAX_LEVELS = 20
 _BINS = 6
 _EPISODES_A_BIN = 25
-_MIN_FREEDOM = 10
-_FOLLOWING = 0.5  # The share of a numeric factor's variance that a text factor explains.
+_MIN_FREEDOM = 10  # The fit needs this many residual degrees of freedom.
+_FOLLOWING = 0.5  # A numeric factor is skipped if a text factor explains more than this share of its variance.
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,18 @@ class _Factor:
     drawn: np.ndarray
     """[episodes]"""
     terms: dict[str, np.ndarray]
-    """By effect, [episodes]. Each spans 1, so that its coefficient is a change of the success rate."""
+    """Each effect's regressor, [episodes]. Each spans 1, so that its coefficient is a change of the success rate."""
     bins: np.ndarray
-    """[episodes], the point of the plot to which each belongs."""
+    """[episodes], the index of the plotted point to which each episode belongs."""
     places: list[float] | list[str]
-    """Each point's value."""
+    """The factor's value at each plotted point."""
     span: list[float] | None = None
 
 
 def sensitivity(
     success: np.ndarray, clips: np.ndarray, conditions: Mapping[str, np.ndarray], confidence: float = 0.95
 ) -> dict[str, Any]:
-    """The factors, worst first, each with its effects and its curve. All effects' intervals hold together.
+    """Returns the factors, worst first, each with its effects and its curve. The effects' intervals are simultaneous.
 
     A numeric factor has a `slope`, the change of success from its lowest value to its highest, and a `bend`, that from
     its middle to its ends. A text factor has an effect for each level but the commonest, against that one.
@@ -50,9 +50,9 @@ def sensitivity(
         conditions: By factor, [episodes]. Episodes must have drawn them independently of each other.
     """
     varied = {name: drawn for name, drawn in conditions.items() if not _is_constant(drawn)}
-    skipped = {name: reason for name, drawn in varied.items() if (reason := _obstacle(drawn))}
+    skipped = {name: reason for name, drawn in varied.items() if (reason := _skip_reason(drawn))}
     factors = [_factor(name, drawn) for name, drawn in varied.items() if name not in skipped]
-    # To hold a light's level fixed while the light goes from dim to bright would hide what dimming does.
+    # Controlling for a number that follows a text factor, as light level follows `lighting`, would hide its effect.
     for kind, number in product(factors, factors):
         if kind.span is None and number.span is not None:
             share = number.terms["slope"]
@@ -67,8 +67,8 @@ def sensitivity(
         skipped |= {factor.name: "too few episodes" for factor in factors}
     elif factors:
         found = _fit(success.astype(float), groups, factors, confidence)
-        tangled = "varies only with the clip or with other factors"
-        skipped |= {factor["name"]: tangled for factor in found if not factor["effects"]}
+        confounded = "varies only with the clip or with other factors"
+        skipped |= {factor["name"]: confounded for factor in found if not factor["effects"]}
     found = sorted((factor for factor in found if factor["effects"]), key=severity, reverse=True)
     return {"clip_controlled": controlled, "factors": found, "skipped": skipped}
 
@@ -82,7 +82,7 @@ def _is_constant(drawn: np.ndarray) -> bool:
     return bool((drawn == drawn[0]).all() or (drawn != drawn).all())
 
 
-def _obstacle(drawn: np.ndarray) -> str | None:
+def _skip_reason(drawn: np.ndarray) -> str | None:
     if drawn.dtype.kind == "U":
         return f"more than {MAX_LEVELS} values" if len(set(drawn.tolist())) > MAX_LEVELS else None
     return None if np.isfinite(drawn).all() else "some episodes have no value"
@@ -103,19 +103,19 @@ def _factor(name: str, drawn: np.ndarray) -> _Factor:
         return _Factor(name, drawn, terms, np.searchsorted(distinct, drawn), distinct.tolist(), [low, high])
     count = int(np.clip(len(drawn) // _EPISODES_A_BIN, 3, _BINS))
     bins = np.minimum(share * count, count - 1).astype(int)
-    bins = (np.cumsum(np.bincount(bins) > 0) - 1)[bins]  # Without the empty ones.
+    bins = (np.cumsum(np.bincount(bins) > 0) - 1)[bins]  # Renumbers the bins without the empty ones.
     return _Factor(name, drawn, terms, bins, _means(drawn, bins).tolist(), [low, high])
 
 
 def _fit(success: np.ndarray, groups: np.ndarray, factors: list[_Factor], confidence: float) -> list[dict[str, Any]]:
-    from scipy.special import stdtrit  # Slow to import, and a nominal score never gets here.
+    from scipy.special import stdtrit  # A nominal score never needs this slow import.
 
     terms = [term for factor in factors for term in factor.terms.values()]
-    design = np.empty((len(terms), len(success)))  # Less each group's mean, which holds the group fixed.
+    design = np.empty((len(terms), len(success)))  # Subtracting each group's mean holds the group fixed.
     for row, term in zip(design, terms, strict=True):
         row[:] = term - _means(term, groups)[groups]
     gram = design @ design.T
-    # Terms span 1, so what lies below this is rounding, also where no term varies within a group.
+    # Terms span 1, so eigenvalues below this absolute threshold are rounding errors.
     sizes, axes = np.linalg.eigh(gram)
     axes, sizes = axes[:, sizes > 1e-10 * len(success)], sizes[sizes > 1e-10 * len(success)]
     identified = (axes**2).sum(axis=1) > 1 - 1e-6
@@ -124,7 +124,7 @@ def _fit(success: np.ndarray, groups: np.ndarray, factors: list[_Factor], confid
     effects = influence @ outcome
     residuals = outcome - effects @ design
     leverage = np.einsum("te,te->e", influence, design) + 1 / np.bincount(groups)[groups]
-    # HC2. An episode that is fitted exactly tells nothing of its variance, and gets the most that an outcome can have.
+    # These are HC2 variances. An exactly fitted episode has no residual, so it gets a 0/1 outcome's greatest variance.
     variances = np.divide(residuals**2, 1 - leverage, out=np.full_like(leverage, 0.25), where=leverage < 1 - 1e-9)
 
     tail = (1 - bonferroni(confidence, identified.sum())) / 2
@@ -132,7 +132,7 @@ def _fit(success: np.ndarray, groups: np.ndarray, factors: list[_Factor], confid
 
     def effect(index: int) -> dict[str, Any]:
         squares = influence[index] ** 2
-        # Where nearly all succeed or all fail, residuals understate the doubt: an outcome that is expected
+        # Where nearly all succeed or all fail, residuals understate the uncertainty: an outcome that is expected
         # -log(tail) times may still not have been seen.
         unseen = -math.log(tail) * math.sqrt(squares @ squares / squares.sum())
         change, reach = float(effects[index]), math.hypot(quantile * math.sqrt(squares @ variances), unseen)
@@ -150,7 +150,7 @@ def _fit(success: np.ndarray, groups: np.ndarray, factors: list[_Factor], confid
 
 
 def _loss(factor: _Factor, effects: list[dict[str, Any]]) -> dict[str, Any]:
-    """The drawn values at which the fitted success is highest and lowest, and the difference between the two.
+    """Returns the drawn values at which the fitted success is highest and lowest, and the difference between the two.
 
     Where some effects are found, only those count, so that the noise of a rare level does not inflate the loss.
     """
@@ -163,7 +163,7 @@ def _loss(factor: _Factor, effects: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _curve(factor: _Factor, adjusted: np.ndarray) -> list[dict[str, Any]]:
-    """Success by value, less what the clip and the other factors explain. Each point's interval stands alone."""
+    """Returns success by value, adjusted for the clip and the other factors, with pointwise intervals."""
     rates, counts = _means(adjusted, factor.bins).clip(0, 1).tolist(), np.bincount(factor.bins).tolist()
     return [
         {"value": place, "episodes": count, "success_rate": rate, "interval": wilson_interval(rate, count)}

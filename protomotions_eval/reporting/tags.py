@@ -16,8 +16,9 @@ def scalars(result: Result, prefix: str = "eval") -> dict[str, float]:
     tags |= {f"{name}/{key}": metric[key] for name, metric in metrics.items() for key in ("mean", "max", "min")}
     for reason in (*result.provenance["evaluator"]["criteria"][0]["limits"], "non_finite"):
         tags[f"{reason}/failure_rate"] = summary["failures"].get(reason, 0) / episodes
-    tags |= {f"{name}_mean": metrics[name]["mean"] for name in ("normalized_jerk", "high_jerk_frame_percentage")}
-    if metrics["action_delta_mean"]["episodes"]:
+    jerks = (name for name in ("normalized_jerk", "high_jerk_frame_percentage") if name in metrics)
+    tags |= {f"{name}_mean": metrics[name]["mean"] for name in jerks}
+    if all(metrics.get(name, {}).get("episodes") for name in ("action_delta_mean", "action_delta_max")):
         for name in ("action_delta_mean", "action_delta_max"):
             tags |= {f"{name}_rad": metrics[name]["mean"], f"{name}_deg": math.degrees(metrics[name]["mean"])}
         tags["action_rate_mean_rad_s"] = tags["action_delta_mean_rad"] * result.provenance["contract"]["control_fps"]
@@ -25,16 +26,17 @@ def scalars(result: Result, prefix: str = "eval") -> dict[str, float]:
 
 
 def sampling_scalars(weights: np.ndarray) -> dict[str, float]:
-    """The entropy is 1 for uniform sampling and 0 when one clip takes all."""
+    """Describes the clips' sampling weights. The entropy is 1 for uniform sampling and 0 if one clip has all weight."""
     chances = weights[weights > 0] / weights.sum()
     entropy = -(chances * np.log(chances)).sum() / np.log(len(weights)) if len(weights) > 1 else 1.0
     return {"sampling/entropy": float(entropy), "sampling/top1_prob": float(chances.max())}
 
 
 def worst_clips(result: Result, count: int = 10) -> str:
-    """The clips that got least far, as an indented Markdown block, in which names stay plain text."""
+    """Lists the episodes with the least progress, as a Markdown code block so that names stay plain text."""
     columns = result.episodes.columns()
-    worst = np.lexsort((-np.nan_to_num(columns["local_pos_error"]), columns["progress"]))[:count]
+    errors = np.nan_to_num(columns.get("local_pos_error", np.zeros(result.num_evaluated)))
+    worst = np.lexsort((-errors, columns["progress"]))[:count]
     names = (" ".join(name.splitlines()) for name in columns["clip"][worst])
     return "\n".join(
         f"    {columns['progress'][i]:4.0%}  {columns['failure'][i] or 'success':25}  {name}"

@@ -1,4 +1,4 @@
-"""A result on the screen."""
+"""Prints results and progress bars to the terminal."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -18,30 +18,30 @@ if TYPE_CHECKING:
     from protomotions_eval.evaluator.scheduler import Progress
 
 
-_HEADLINE_METRICS = ("global_pos_error", "local_pos_error", "joint_error", "normalized_jerk")
+_HEADLINE_METRICS = ("goal_distance", "global_pos_error", "local_pos_error", "joint_error", "normalized_jerk")
 _NAMES_SHOWN = 5
 
 
 class _PlainConsole(Console):
     def render_str(self, text: str, **options: Any) -> Text:
-        """Rich passes every printed string and table cell through here."""
+        """Escapes control characters. Rich calls this for every printed string and table cell."""
         return super().render_str(printable(text), **options)
 
 
 def console(stderr: bool = False) -> Console:
-    """Prints names of clips and files as plain text: neither markup nor escape sequences in them take effect."""
+    """Returns a console on which markup and escape sequences in the names of clips and files have no effect."""
     return _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
 
 
 def _bar(visible: bool, clock: progress.ProgressColumn) -> progress.Progress:
-    """It is drawn only on a terminal, and leaves no trace there."""
+    """Returns a progress bar that is drawn only on a terminal, and is erased when it ends."""
     errors = Console(stderr=True)
     return progress.Progress(
         *(progress.TextColumn("{task.description}"), progress.BarColumn(), clock),
         console=errors,
         transient=True,
         disable=not (visible and errors.is_terminal),
-        redirect_stdout=sys.stdout.isatty(),  # Or lines that were meant for a file would go to the screen.
+        redirect_stdout=sys.stdout.isatty(),  # Redirecting a piped stdout would send its lines to the screen.
     )
 
 
@@ -60,7 +60,7 @@ def progress_bar(visible: bool) -> Iterator[Callable[["Progress"], None]]:
         task = bar.add_task("Preparing kernels", total=None)
 
         def update(now: "Progress") -> None:
-            # Steps miss the episodes that fail early, and episodes miss that the longest start first.
+            # Both shares underestimate: steps when episodes fail early, and episodes because the longest start first.
             share = max(now.scored_steps / now.planned_steps, now.episodes_ended / now.episodes)
             bar.update(task, description=f"{now.episodes_ended:,}/{now.episodes:,} episodes", completed=share, total=1)
 
@@ -76,7 +76,7 @@ def interval_text(interval: list[float]) -> str:
 
 
 def count_and_list(names: list[str]) -> str:
-    """Their number, and the first few of them."""
+    """Returns the number of names, followed by the first few."""
     listed = ", ".join([*names[:_NAMES_SHOWN], *["..."] * (len(names) > _NAMES_SHOWN)])
     return f"{len(names):,} ({listed})" if names else "none"
 
@@ -90,7 +90,8 @@ def print_result(result: Result) -> None:
         rules.add_row(name, f"{rule['success_rate']:.1%}", interval, tally, f"{rule['progress']:.1%}")
     metrics = Table("Metric", "Mean", "Unit", box=box.SIMPLE_HEAD, show_edge=False)
     asked_for = (*origin["evaluator"]["extra_metrics"], *origin["evaluator"]["custom_metrics"])
-    for name in (*(["goal_distance"] if "task" in origin else []), *_HEADLINE_METRICS, *asked_for):
+    headline = [name for name in (*_HEADLINE_METRICS, *asked_for) if name in summary["metrics"]]
+    for name in headline or summary["metrics"]:  # Another env may have none of the built-in metrics.
         metric = summary["metrics"][name]
         metrics.add_row(name, "-" if metric["mean"] is None else f"{metric['mean']:.4g}", metric["unit"])
     out.print(rules, "", metrics, "", sep="\n")

@@ -1,4 +1,4 @@
-"""A Slack-compatible post at the end of a run. The URL is a secret, so nothing here passes it on."""
+"""Posts to a Slack-compatible webhook at the end of a run. The URL is a secret, so it is never logged or shown."""
 
 import html
 import logging
@@ -10,20 +10,16 @@ from contextlib import contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import httpx
 
 from motion_lib.errors import InputError, counted
 from motion_lib.paths import user_path
-
-if TYPE_CHECKING:
-    from protomotions_eval.results.result import Result
-
+from protomotions_eval.results.result import Result
 
 URL_VARIABLE = "PROTOMOTIONS_EVAL_WEBHOOK"
 _TIMEOUT = 10.0  # s
-_MAX_RETRIES, _MAX_WAIT = 3, 60.0  # Of a post that is rate-limited. The wait is in seconds, over all retries.
+_MAX_RETRIES, _MAX_WAIT = 3, 60.0  # These limit a rate-limited post. The wait is in seconds, over all retries.
 _MAX_LINES, _MAX_LINE_LENGTH = 40, 500
 _AS_PLAIN_TEXT = {"mrkdwn": False, "parse": "none", "link_names": False, "unfurl_links": False, "unfurl_media": False}
 # Servers that only imitate Slack ignore those switches, and would act on @all, a URL or [text](target).
@@ -33,7 +29,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 _log = logging.getLogger(__name__)
 
 
-def notify_result(result: "Result", report: str | Path) -> bool:
+def notify_result(result: Result, report: str | Path) -> bool:
     """Posts one result with its interval and its first failed clips. See `notify`."""
     summary, failed = result.summary(), result.failed_clips
     low, high = summary["success_interval_95"]
@@ -49,7 +45,7 @@ def notify_result(result: "Result", report: str | Path) -> bool:
 
 @contextmanager
 def posting_errors(command: str, folder: str | Path) -> Iterator[None]:
-    """Whoever waits for the post must not take its absence for a run that goes on."""
+    """Posts an error that ends the run and raises it again, so that a silent webhook means a run that goes on."""
     try:
         yield
     except Exception as error:
@@ -59,9 +55,9 @@ def posting_errors(command: str, folder: str | Path) -> Iterator[None]:
 
 
 def notify(lines: Sequence[str], report: str | Path | None = None) -> bool:
-    """Posts these lines and the report's place, if the environment names a webhook. Returns whether it took them.
+    """Posts the lines and the report's path to `$PROTOMOTIONS_EVAL_WEBHOOK`, if set. Returns whether that succeeded.
 
-    A failure is a warning and no more, so call this once the results are on disk.
+    A failure only logs a warning. Call this once the results are on disk.
     """
     url = os.environ.get(URL_VARIABLE, "").strip()
     if not url:
@@ -97,7 +93,7 @@ def _post(url: str, message: dict[str, object]) -> httpx.Response:
 
 
 def _seconds_asked(retry_after: str, default: float) -> float:
-    """The header is a number of seconds or a date (RFC 9110, section 10.2.3). Some servers add a fraction."""
+    """Parses Retry-After, which is a date or a number of seconds (RFC 9110, 10.2.3). Some servers add a fraction."""
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
         return float(retry_after)
     with suppress(ValueError, OverflowError):
@@ -107,14 +103,14 @@ def _seconds_asked(retry_after: str, default: float) -> float:
 
 
 def _as_text(line: str) -> str:
-    """One line in which nothing is a mention, a link or a line break."""
+    """Escapes the line so that nothing in it is a mention, a link or a line break."""
     printable = "".join(character if character.isprintable() else " " for character in line)
     return _INSIDE_MARKUP.sub(_ZERO_WIDTH_SPACE, html.escape(printable, quote=False))
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """httpx logs each request's URL at INFO, and the loggers below it the host and the headers at DEBUG."""
+    """Disables logging up to INFO, at which httpx logs the URL and httpcore the host and the headers."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.INFO))
     try:

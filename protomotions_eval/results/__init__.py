@@ -1,1 +1,1 @@
-"""What an evaluation found: in memory, on disk and on the screen."""
+"""An evaluation's episodes, statistics and provenance, in memory and on disk."""

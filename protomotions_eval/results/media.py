@@ -19,12 +19,12 @@ from protomotions_eval.utils.files import remove_abandoned, result_lock, write_a
 from protomotions_eval.utils.ownership import check_replaceable, is_ours
 
 FOLDER, _INDEX = "media", "index.json"
-_OWN_NAME = re.compile(r"[\w-]+-[0-9a-f]{8}\.(mp4|png)")  # As `media_path` makes them.
+_OWN_NAME = re.compile(r"[\w-]+-[0-9a-f]{8}\.(mp4|png)")  # Matches the names that `media_path` makes.
 
 
 class MediaItem(Config):
     file: str = Field(pattern=r"^\w[\w.-]*\.(mp4|png)$")
-    """A name in `media/`."""
+    """The file's name in `media/`."""
     caption: str
     clip: str | None = None
     repeat: int | None = None
@@ -37,8 +37,7 @@ class _Index(Config):
 
 
 def media_path(folder: str | Path, label: str, suffix: Literal[".mp4", ".png"]) -> Path:
-    """A place in the result `folder`. Whatever the label holds, the name is safe on any disk and in a URL, and is
-    another for each label."""
+    """Returns a path in the result's `media/` whose name is unique to the label, and safe on disk and in a URL."""
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", label)[:80].strip("-") or "media"
     digest = hashlib.sha256(label.encode("utf-8", "surrogatepass")).hexdigest()
     return Path(folder, FOLDER, f"{readable}-{digest[:8]}{suffix}")
@@ -71,10 +70,7 @@ def check_media(folder: Path) -> None:
 
 
 def clear_media(folder: str | Path) -> None:
-    """Call this before a new result replaces the folder's. It removes our index, and those of its files that we named.
-
-    Any other file is the user's own, even if they have added it to the index.
-    """
+    """Removes our index and the listed files that `media_path` named. Any other file is the user's, even if listed."""
     media, items = Path(folder, FOLDER), []
     remove_abandoned(media)
     if is_ours(media / _INDEX):

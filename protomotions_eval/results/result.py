@@ -19,12 +19,12 @@ CONDITION_PREFIX = "condition/"
 
 @dataclass(frozen=True)
 class Verdicts:
-    """One rule's judgement. Arrays are [episodes]."""
+    """The outcome of every episode under one rule. Arrays are [episodes]."""
 
     failure: np.ndarray
-    """The metric that exceeded its limit, `non_finite`, or the empty string for a success."""
+    """The metric that exceeded its limit, `non_finite`, a task's `timeout`, or the empty string for a success."""
     steps: np.ndarray
-    """Steps before the rule failed."""
+    """The control steps before the rule failed."""
 
     @property
     def success(self) -> np.ndarray:
@@ -43,16 +43,16 @@ class MetricColumn:
 
     @property
     def means(self) -> np.ndarray:
-        """NaN for an episode that ended before the metric had a value."""
+        """Each episode's mean. It is NaN for an episode that ended before the metric had a value."""
         return np.divide(self.sums, self.counts, out=np.full_like(self.sums, np.nan), where=self.counts > 0)
 
     def summary(self, success: np.ndarray) -> dict[str, Any]:
         counted = self.counts > 0
         return {
             "unit": self.unit,
-            "mean": _reduce(np.mean, self.means[counted]),
-            "max": _reduce(np.max, self.maxima[counted]),
-            "min": _reduce(np.min, self.minima[counted]),
+            "mean": float(self.means[counted].mean()) if counted.any() else None,
+            "max": float(self.maxima[counted].max()) if counted.any() else None,
+            "min": float(self.minima[counted].min()) if counted.any() else None,
             "pooled": self._pooled(counted),
             "pooled_success": self._pooled(counted & success),
             "episodes": int(counted.sum()),
@@ -71,9 +71,9 @@ class Episodes:
     repeats: np.ndarray
     clip_steps: np.ndarray
     frame_limits: np.ndarray
-    """The steps that were asked for: the clip's, or the cap."""
+    """The most steps that each episode may take: `clip_steps`, or the cap if that is lower."""
     verdicts: dict[str, Verdicts]
-    """By rule, the primary one first."""
+    """The verdicts by rule, the primary rule first."""
     metrics: dict[str, MetricColumn]
     failure_bodies: np.ndarray
     """The body at which the primary rule failed, or the empty string."""
@@ -97,11 +97,11 @@ class Episodes:
         return self.capped & (self.primary.steps == self.frame_limits) & ~reached_goal
 
     def progress(self, verdicts: Verdicts) -> np.ndarray:
-        """From 0 to 1, and 1 for a success."""
+        """Returns how far each episode got, from 0 to 1. A success has 1."""
         return verdicts.steps / self.frame_limits if self.goal_progress is None else self.goal_progress
 
     def columns(self) -> dict[str, np.ndarray]:
-        """The table of `episodes.csv`. `pandas.DataFrame` takes it as it is."""
+        """Returns the table of `episodes.csv`, in a form that `pandas.DataFrame` accepts."""
         primary, names = self.primary, np.array([clip.name for clip in self.clips])
         verdict = (primary.success, primary.failure, primary.steps, self.clip_steps, self.capped)
         defects = np.array([" ".join(defect.kind for defect in clip.defects) for clip in self.clips])
@@ -121,22 +121,24 @@ class Effort:
     scored_steps: int
     """Env-steps of envs that held a job."""
     simulated_steps: int
-    """Those and the env-steps of background envs."""
+    """Env-steps of all envs, including the background ones."""
     episodes_redone: int
     """Episodes that overflowed the simulator's buffers and were started again in larger ones."""
     policy_seconds: float = 0.0
-    """Spent waiting for a task's camera policy, on top of `seconds`."""
+    """The time spent waiting for a task's camera policy, which `seconds` does not include."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """One evaluation: each episode's verdicts and metrics, the time and steps that it took, and how it was made."""
+
     episodes: Episodes
     effort: Effort
     provenance: Provenance
 
     @property
     def success_rate(self) -> float:
-        """Under the primary rule."""
+        """The share of episodes that succeeded under the primary rule."""
         return float(self.episodes.primary.success.mean())
 
     @property
@@ -158,7 +160,7 @@ class Result:
         return {episodes.clips[first[i]]: float(rates[i]) for i in np.flatnonzero((rates > 0) & (rates < 1))}
 
     def summary(self) -> dict[str, Any]:
-        """The content of `summary.json`."""
+        """Returns the content of `summary.json`."""
         episodes = self.episodes
         motion_ids, clips = np.unique(episodes.motion_ids, return_inverse=True)
         exact = is_exact(self.provenance, episodes.repeats)
@@ -211,7 +213,3 @@ def _draws_at_random(mode: StoredMode) -> bool:
     sizes = [ranges[name][-1] for name in ("start_joint_pos", "start_velocity", "push_velocity") if name in ranges]
     noisy = any(mode.get("sensor_noise", {}).values()) and any(mode.get("noise_scale", [1]))
     return bool(noisy or mode.get("com_shift") or any(sizes) or any(it[:1] != it[1:] for it in ranges.values()))
-
-
-def _reduce(reduction: Any, values: np.ndarray) -> float | None:
-    return float(reduction(values)) if len(values) else None

@@ -16,24 +16,24 @@ class Estimate(NamedTuple):
 
     mean: float
     interval: list[float]
-    """For the mean over many more episodes of these clips."""
+    """The confidence interval for the mean over many more episodes of these clips."""
     other_clips_interval: list[float] | None
-    """For the mean over other clips like these. None on too few clips, and where `interval` answers both questions."""
+    """The interval for the mean over other clips like these. None on too few clips, or unless `episodes_differ`."""
     episodes_differ: bool
-    """Whether every clip has several distinct episodes. If not, the clip is the unit of `interval`."""
+    """Whether every clip has several distinct episodes. If not, `interval` treats each clip as one sample."""
     by_clip: np.ndarray
-    """[clips], each one's own mean."""
+    """[clips], the mean of each clip's episodes."""
 
 
 def estimate(
     values: np.ndarray, clips: np.ndarray, exact: np.ndarray, lowest: float = 0.0, confidence: float = 0.95
 ) -> Estimate:
-    """The mean with its intervals. Arrays are [episodes].
+    """Returns the mean with its intervals. Arrays are [episodes].
 
     Args:
         values: From `lowest` to 1.
         clips: Each episode's clip, numbered from 0 without gaps.
-        exact: Set for episodes in which nothing is random. Those of one clip are copies, and count as one.
+        exact: True for episodes in which nothing is random. Those of one clip are copies, and count as one.
     """
     values, clips = _without_copies(values.astype(float), clips, exact)
     counts = np.bincount(clips)
@@ -42,10 +42,10 @@ def estimate(
     if counts.min() < 2:
         return Estimate(mean, [low, high], None, False, by_clip)
 
-    # The interval above counts the differences between clips as noise. On these clips only the spread within each is.
+    # The interval above counts differences between clips as noise. For fixed clips, only the spread within each counts.
     variance = float((np.bincount(clips, (values - by_clip[clips]) ** 2) * counts / (counts - 1)).sum())
-    low = max(low, mean - _reach(variance, values.max() - lowest, confidence) / len(values))
-    high = min(high, mean + _reach(variance, 1 - values.min(), confidence) / len(values))
+    low = max(low, mean - _deviation_bound(variance, values.max() - lowest, confidence) / len(values))
+    high = min(high, mean + _deviation_bound(variance, 1 - values.min(), confidence) / len(values))
     other_clips = mean_interval(by_clip, lowest, 1, confidence) if len(counts) >= MIN_CLIPS_TO_GENERALISE else None
     return Estimate(mean, [low, high], other_clips, True, by_clip)
 
@@ -77,7 +77,7 @@ def mean_interval(values: np.ndarray, lowest: float, highest: float, confidence:
 
 
 def bonferroni(confidence: float, statements: int) -> float:
-    """The confidence that each of these statements needs, so that all hold together."""
+    """Returns the confidence that each of these statements needs, so that all hold together."""
     return 1 - (1 - confidence) / max(statements, 1)
 
 
@@ -89,8 +89,8 @@ def _without_copies(values: np.ndarray, clips: np.ndarray, exact: np.ndarray) ->
     return np.concatenate([values[~exact], means]), np.concatenate([clips[~exact], owners])
 
 
-def _reach(variance: float, jump: float, confidence: float) -> float:
-    """How far a sum with this variance may lie from its expectation, if one outcome can move it by `jump`.
+def _deviation_bound(variance: float, jump: float, confidence: float) -> float:
+    """Bounds how far a sum with this variance lies from its expectation, if one outcome can move it by `jump`.
 
     This is Fay and Feuer's gamma bound. It allows for one more such outcome, so it is not 0 when the variance is.
     """
@@ -101,7 +101,7 @@ def _reach(variance: float, jump: float, confidence: float) -> float:
 
 
 def _least_mean(gaps: np.ndarray, counts: np.ndarray, z: float) -> float:
-    """The quantile at -z of the mean of these gaps and a gap of 0, under uniformly random (Dirichlet) weights.
+    """Returns the quantile at -z of the mean of these gaps and a gap of 0, under uniformly random (Dirichlet) weights.
 
     The saddlepoint approximation (Barndorff-Nielsen's r*) gives it without drawing any weights.
     """

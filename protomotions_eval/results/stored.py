@@ -1,4 +1,4 @@
-"""A result on disk, as this release or an earlier one wrote it."""
+"""Saves a result as files, and loads one that this release or an earlier one saved."""
 
 import csv
 import io
@@ -28,7 +28,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 _ESCAPED = re.compile(r"'+[=+\-@\t\r]")
 _TRUTHS = {"1": True, "0": False, "1.0": True, "0.0": False, "true": True, "false": False}
-_CHUNK = 128  # Rows that are held as Python strings at one time. More are slower, since they leave the CPU's cache.
+_CHUNK = 128  # Rows parsed at a time. Larger chunks are slower, since they do not fit the CPU's cache.
 _RESTORE = "restore the file, or score again"
 
 _Rate = Annotated[float, Field(ge=0, le=1)]
@@ -36,7 +36,7 @@ _Interval = Annotated[list[_Rate], Field(min_length=2, max_length=2)]
 
 
 def save_result(result: Result, folder: str | Path) -> None:
-    """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`, in place of an earlier result's but no others."""
+    """Writes `episodes.csv`, `failed_clips.txt` and `summary.json`. It replaces a result, but never a user's file."""
     folder = user_path(folder)
     if motions := result.provenance.get("motions"):
         refuse_inputs(folder, RESULT_FILES, {"motions": motions["paths"], **motions["settings"]})
@@ -70,7 +70,7 @@ def _cells(column: np.ndarray) -> list[str] | list[int]:
 
 
 class _Shape(BaseModel):
-    """The part of a summary on which readers rely."""
+    """The base of the models that validate a summary. They declare only the keys that our readers use."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -114,6 +114,8 @@ class _Summary(_Rule):
 
 @dataclass(frozen=True)
 class StoredResult:
+    """A result as `load_result` reads it from its folder."""
+
     summary: dict[str, Any]
     """The content of `summary.json`."""
     columns: dict[str, np.ndarray]
@@ -122,16 +124,17 @@ class StoredResult:
 
     @classmethod
     def of(cls, result: Result, folder: Path | None = None) -> Self:
-        """What saving and loading would give."""
+        """Converts a result in memory to what saving and loading it would give."""
         return cls(result.summary(), result.episodes.columns(), folder)
 
     @property
     def success_rate(self) -> float:
-        """Under the primary rule."""
+        """The share of episodes that succeeded under the primary rule."""
         return self.summary["success_rate"]
 
     @property
     def provenance(self) -> Provenance:
+        """The settings, inputs and versions that made the result."""
         return self.summary["provenance"]
 
     @property
@@ -166,18 +169,18 @@ def load_summary(folder: str | Path) -> dict[str, Any]:
     summary = read_versioned(path, FORMAT_VERSION, _Summary)
     if summary["rule"] != next(iter(summary["rules"])):
         raise InputError(f"{path}: `rule` is not the first of `rules`; {_RESTORE}")
-    # Version 1 nudged no start, and the clip was the unit of its only interval.
+    # Format 1 had no start nudge, and had only one interval, which treated each clip as one sample.
     summary["provenance"]["evaluator"].setdefault("start_nudge", 0.0)
     summary.setdefault("episodes_differ", False)
     for rule in (summary, *summary["rules"].values()):
         rule.setdefault("other_clips_interval_95", None)
-    # Release 0.1.0 had no other mode.
+    # Release 0.1.0 had only the nominal mode.
     summary["provenance"]["evaluator"].setdefault("mode", {"name": summary.setdefault("mode", "nominal")})
     return summary
 
 
 def read_versioned(path: Path, newest: int, shape: type[BaseModel]) -> dict[str, Any]:
-    """One of our JSON files, unless it is damaged or of a later format."""
+    """Reads one of our JSON files, and refuses it if it does not match `shape` or its format is after `newest`."""
     with error_context(path):
         try:
             content = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -221,13 +224,13 @@ def _read_episodes(path: Path, summary: dict[str, Any], metrics: bool) -> dict[s
 
 
 def _as_condition(name: str) -> str:
-    """Undoes a change of case, which shows in the prefix."""
+    """Lowercases a condition's column name if its prefix shows that a spreadsheet has changed its case."""
     changed = name.lower().startswith(CONDITION_PREFIX) and not name.startswith(CONDITION_PREFIX)
     return name.lower() if changed else name
 
 
 def _table(file: Iterator[str]) -> tuple[list[str], str, Iterator[tuple[int, list[str]]]]:
-    """The header, the separator, and each row that is not empty with its line number."""
+    """Returns the header, the separator, and each row that is not empty with its line number."""
     for above, line in enumerate(file):
         for separator in ",;\t|":
             header = [name.strip().strip('"').strip() for name in line.split(separator)]
@@ -254,7 +257,7 @@ def _rows(file: Iterator[str], separator: str, header: list[str], above: int) ->
 
 
 def _parsed(name: str, cells: Sequence[str], lines: Sequence[int], separator: str, known: bool) -> np.ndarray:
-    """A part of one column. A column of unknown kind, such as a condition, is numbers if it can be, or else text."""
+    """Parses a chunk of one column. One that is not `known`, such as a condition, is numbers if possible, else text."""
     field = name.partition("/")[0]
     if known and field in ("clip", "failure", "defects", "clip_sha256", "failure_body"):
         return _texts(cells if field == "clip" else [cell.strip() for cell in cells])
@@ -277,7 +280,7 @@ def _parsed(name: str, cells: Sequence[str], lines: Sequence[int], separator: st
         if kind is float or (kind is int and "".join(cells).isdecimal()):
             return np.fromiter(map(kind, cells), kind, len(cells))
     except (ValueError, OverflowError):
-        pass  # The file has empty cells, or a spreadsheet's spelling.
+        pass  # The file has empty cells, or a spreadsheet's number format.
     values = []
     for line, cell in zip(lines, cells, strict=True):
         try:
@@ -291,12 +294,12 @@ def _parsed(name: str, cells: Sequence[str], lines: Sequence[int], separator: st
 
 
 def _texts(cells: Sequence[str]) -> np.ndarray:
-    """Without the apostrophe that keeps a spreadsheet from running a text as a formula."""
+    """Removes the apostrophe that keeps a spreadsheet from running a text as a formula."""
     return np.array([cell[1:] if cell[:1] == "'" and _ESCAPED.match(cell) else cell for cell in cells])
 
 
 def _of_one_kind(chunks: list[np.ndarray]) -> list[np.ndarray]:
-    """A column of labels may have stretches in which all look like numbers, or are empty."""
+    """Converts all chunks to text if any is text. Some chunks of a text column may have parsed as numbers."""
     if len({chunk.dtype.kind for chunk in chunks}) == 1:
         return chunks
     return [it if it.dtype.kind == "U" else np.where(np.isnan(it), "", np.char.mod("%.15g", it)) for it in chunks]

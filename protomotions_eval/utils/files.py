@@ -37,7 +37,7 @@ def staging_folder(parent: Path) -> Iterator[Path]:
 def remove_abandoned(folder: Path) -> None:
     """Removes the staging folders of writers that have died. Other writers may be at work in `folder`."""
     for staging in folder.glob(f"{_PREFIX}*"):
-        # A lock that is held raises an OSError. So does a folder that is another user's, or that has just gone.
+        # An OSError means that the lock is held, or that the folder is another user's or has just been removed.
         with suppress(OSError):
             if _NAME.fullmatch(staging.name) and (_is_from_this_host(staging) or _is_idle(staging)):
                 if (staging / _LOCK).exists():
@@ -67,7 +67,7 @@ def _is_idle(staging: Path) -> bool:
 
 
 def prepare_folder(folder: str | Path) -> Path:
-    """Finds out before a long run, not after it, whether its results can be written."""
+    """Creates the folder and checks that it is writable, so that a long run does not fail at its end."""
     folder = user_path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -82,17 +82,19 @@ def write_atomically(folder: Path, contents: Mapping[str, bytes | str]) -> None:
 
 
 def write_together(folders: Mapping[Path, Mapping[str, bytes | str]]) -> None:
-    """No folder's files are replaced until those of every folder are written."""
+    """Writes files by folder and name. It replaces no folder's files until those of every folder are written."""
     with ExitStack() as replacing:
         for folder, contents in folders.items():
             staging = replacing.enter_context(staged(folder, contents.keys()))
             for name, content in contents.items():
-                (staging / name).write_bytes(content if isinstance(content, bytes) else _encoded(content))
+                # A clip's name may hold bytes that are not UTF-8, as paths do.
+                data = content if isinstance(content, bytes) else content.encode("utf-8", "surrogateescape")
+                (staging / name).write_bytes(data)
 
 
 @contextmanager
 def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
-    """Yields a place to write these files of `folder`.
+    """Yields a temporary folder in which to write these files, and then moves them into `folder`.
 
     No file is replaced until all are on disk, so a full disk or a kill while writing leaves the earlier ones.
     A user's file under one of our fixed names, such as `summary.json`, is refused.
@@ -110,21 +112,13 @@ def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
 
 
 def result_lock(folder: Path) -> FileLock:
-    """Held while a folder's result is replaced or added to, so that two processes leave no mix of their files.
-
-    A second process waits for it. The thread that holds it may take it again.
-    """
+    """Returns the reentrant lock to hold while changing a folder's result, so that two processes never mix files."""
     return FileLock(prepare_folder(folder).resolve() / ".result.lock", is_singleton=True)
-
-
-def _encoded(text: str) -> bytes:
-    """A name may hold bytes that are not UTF-8, as paths do."""
-    return text.encode("utf-8", "surrogateescape")
 
 
 @contextmanager
 def exclusive(folder: Path, refusal: str) -> Iterator[None]:
-    """The system lifts the lock when its process ends, however that happens. A second writer is told `refusal`."""
+    """Locks the folder, or raises `refusal` if it is locked. The system releases the lock if the process dies."""
     prepare_folder(folder)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,11 @@ def _json_with(key: str) -> str:
 
 
 def _csv_with(*columns: str) -> str:
-    """A spreadsheet may have saved it again, with quotes or with another delimiter."""
+    """Returns a pattern for the header, which a spreadsheet may have quoted or given another delimiter."""
     return "[,;\t]".join(f'"?{column}"?' for column in columns)
 
 
-# By the end of the file's path.
+# The pattern with which each of our files begins, by the end of its path.
 _BEGINNINGS = {
     "summary.json": _json_with("success_rate"),
     "episodes.csv": _csv_with("clip", "repeat", "success", "failure", "steps", "steps_total"),
@@ -37,8 +38,8 @@ _BEGINNINGS = {
     "differences.csv": _csv_with("clip", "repeat", "steps_total", "success/"),
     "media/index.json": _json_with("items"),
 }
-# A list of paths has no mark of its own. It is ours if one of these files, relative to its folder, is ours.
-# A sweep removes a run's summary before it writes the run again, so its own file counts too.
+# A clip list has no recognisable beginning. It is ours if one of these files, relative to its folder, is ours.
+# A sweep removes a run's summary before it writes the run again, so sweep.json counts too.
 _WRITTEN_WITH = {
     "failed_clips.txt": ("summary.json", "episodes.csv", "../../../sweep.json"),
     "differing_clips.txt": ("sim2sim.json", "differences.csv"),
@@ -46,7 +47,7 @@ _WRITTEN_WITH = {
 
 
 def has_fixed_name(path: Path) -> bool:
-    """Whether `is_ours` can judge the file. Whoever writes a file under a name that the user chose must check it."""
+    """Returns whether `is_ours` knows this file name. For a name that the user chose, call `refuse_foreign`."""
     return path.name in _WRITTEN_WITH or _beginning_of(path) is not None
 
 
@@ -68,7 +69,7 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
 
 
 def refuse_foreign(path: Path, recognise: Callable[[Path], bool]) -> None:
-    """Passes if nothing is at `path`, or an empty file, or a file for which `recognise` is true."""
+    """Raises if something is at `path`, unless it is an empty file or one for which `recognise` is true."""
     if not os.path.lexists(path):
         return
     with suppress(FileNotFoundError):
@@ -79,20 +80,13 @@ def refuse_foreign(path: Path, recognise: Callable[[Path], bool]) -> None:
 
 
 def refuse_inputs(folder: Path, names: Iterable[str], settings: Mapping[str, Any]) -> None:
-    """Refuses to replace a list of clips, such as `failed_clips.txt`, that chose the clips of the run.
-
-    Args:
-        settings: The run's `motions`, `only` and `exclude`. Any may be missing or None.
-    """
+    """Refuses to replace a clip list, such as `failed_clips.txt`, that `motions`, `only` or `exclude` names."""
     lists = [path for path in map(folder.joinpath, names) if path.name in _WRITTEN_WITH and path.exists()]
-    for path in lists:
-        for key in ("motions", "only", "exclude"):
-            # os.path.isfile is also false for a clip's name that is too long to be a file's.
-            given = filter(os.path.isfile, map(user_path, settings.get(key) or ()))
-            if any(map(path.samefile, given)):
-                raise InputError(
-                    f"{path}: it is an input ({key}), and the result would replace it; choose another --out"
-                )
+    for path, key in product(lists, ("motions", "only", "exclude")):
+        # Unlike Path.is_file, os.path.isfile does not raise on a clip's name that is too long to be a file's.
+        given = filter(os.path.isfile, map(user_path, settings.get(key) or ()))
+        if any(map(path.samefile, given)):
+            raise InputError(f"{path}: it is an input ({key}), and the result would replace it; choose another --out")
 
 
 def _beginning_of(path: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""One episode of a stored result, as a video."""
+"""Plays one episode of a stored result again, and writes its video."""
 
 import difflib
 import math
@@ -21,31 +21,28 @@ from protomotions_eval.rendering.video import check_video_replaceable
 from protomotions_eval.reporting.report import write_report
 from protomotions_eval.reporting.report.page import PAGE
 from protomotions_eval.results.media import add_media, check_media, read_media
+from protomotions_eval.results.provenance import Provenance, differences
 from protomotions_eval.results.stored import StoredResult, load_result, load_summary
 from protomotions_eval.sim import SimConfig
 from protomotions_eval.tasks.tracking import ScoreConfig
 from protomotions_eval.utils.files import is_url, prepare_folder, result_lock, staging_folder
 from protomotions_eval.utils.ownership import check_replaceable
-from protomotions_eval.workflows.trajectories import Row, Trajectory, play_again
+from protomotions_eval.workflows.trajectories import Row, play_again
 from protomotions_eval.workflows.videos import SECONDS, VideoComposer, video_path, write_take
 
-Provenance = dict[str, Any]
-
 _SELECTION = {"motions", "only", "exclude", "skip_bad"}
-_OPEN_KEYS = [
-    *SimConfig.model_fields,
-    *sorted(MotionsConfig.model_fields.keys() - _SELECTION),
-    "robot",
-    "custom_metrics",
-]
+_CLIP_KEYS = sorted(MotionsConfig.model_fields.keys() - _SELECTION)
+_SETTABLE = [*SimConfig.model_fields, *_CLIP_KEYS, "robot", "custom_metrics"]
 
 
 class ReplayMismatchError(InputError):
-    """Playing an episode again gave another one."""
+    """Raised when a replay does not reproduce the scored episode."""
 
 
 @dataclass(frozen=True)
 class Replay:
+    """An episode that `replay` played again, and the path of its video."""
+
     video: Path
     caption: str
     clip: str
@@ -57,7 +54,7 @@ class Replay:
     qpos: np.ndarray
     """[last_step, 7 + joints], the pose after each step. A last one that is not finite is left out."""
     difference: str | None
-    """How it departs from the result's row. None: it is the scored episode."""
+    """How the replay differs from the result's row. None: it is the scored episode."""
 
 
 def replay(
@@ -78,11 +75,11 @@ def replay(
     Args:
         clip: Its name, or its `clip_sha256`.
         repeat: None: the first that failed, or else 0.
-        policy, motions: For those that have moved or had no file. They must have the hashes that the result records.
+        policy, motions: Needed only if they have moved or had no file. They must have the recorded hashes.
         meshes: A folder of Unitree's STL files for the G1's links.
-        seconds: The most that the video shows.
+        seconds: The video's greatest length.
         out: An `.mp4` file to write instead, which leaves the result's folder as it is.
-        allow_different: Whether to film a replay that is not the scored episode. Its video says so.
+        allow_different: Whether to render a replay that is not the scored episode. Its video says so.
         settings: `robot`, `custom_metrics`, and the keys of `score` that choose the simulator or read clips.
 
     Raises:
@@ -94,7 +91,7 @@ def replay(
     if out is not None and (out.suffix.lower() != ".mp4" or out.is_dir()):
         raise InputError(f"{out}: expected the name of a file that ends in .mp4")
     result = load_result(folder)
-    origin = result.summary["provenance"]
+    origin = result.provenance
     if "task" in origin:
         raise InputError(f"{folder}: it is the result of a task, which films its own episodes; give one of `score`")
     row = _find_row(result, clip, repeat)
@@ -102,7 +99,7 @@ def replay(
     if out is None:
         check_replaceable(folder, [PAGE])
         check_media(folder)
-        read_media(folder)  # A damaged index is better found before the work than after it.
+        read_media(folder)  # Raises on a damaged index before the episode is played.
     else:
         check_video_replaceable(out)
 
@@ -110,18 +107,18 @@ def replay(
     robot, policy = stored_robot(origin, config), stored_policy(origin, policy)
     library = library_with(row, origin, motions, policy, robot, config)
     composer = VideoComposer(robot, config, library.fps, None if meshes is None else Path(meshes))
-    (take,) = play_again(policy, library, robot, config, [row])
-    if (difference := row.difference(take.row)) and not allow_different:
+    (trajectory,) = play_again(policy, library, robot, config, [row])
+    if (difference := row.difference(trajectory.row)) and not allow_different:
         raise ReplayMismatchError(
-            f"{row.clip}, repeat {row.repeat}, did not repeat: {difference}. {_likely_cause(origin, take)}; "
-            "pass --allow-different to film this other episode"
+            f"{row.clip}, repeat {row.repeat}, did not repeat: {difference}. "
+            f"{_likely_cause(origin, trajectory.provenance)}; pass --allow-different to film this other episode"
         )
 
-    video = out or video_path(folder, row, take)
+    video = out or video_path(folder, row, trajectory)
     if out is None:
-        # The video waits aside, because a result that has replaced this one may have its own under the same name.
+        # The video is staged, because another process may replace the result and write a video of the same name.
         with staging_folder(prepare_folder(video.parent)) as staging:
-            item = write_take(composer, row, take, staging / video.name, seconds)
+            item = write_take(composer, row, trajectory, staging / video.name, seconds)
             with result_lock(folder):
                 if load_summary(folder) != result.summary:
                     raise InputError(f"{folder}: another result has replaced this one; replay the episode again")
@@ -129,9 +126,9 @@ def replay(
                 add_media(folder, [item])
                 write_report(folder, result)
     else:
-        item = write_take(composer, row, take, video, seconds)
-    qpos = take.qpos[1 : take.row.last_step + 1]
-    return Replay(video, item.caption, row.clip, row.repeat, take.row.last_step, take.row.failure, qpos, difference)
+        item = write_take(composer, row, trajectory, video, seconds)
+    played, qpos = trajectory.row, trajectory.qpos[1 : trajectory.row.last_step + 1]
+    return Replay(video, item.caption, row.clip, row.repeat, played.last_step, played.failure, qpos, difference)
 
 
 def _find_row(result: StoredResult, clip: str, repeat: int | None) -> Row:
@@ -153,79 +150,68 @@ def _find_row(result: StoredResult, clip: str, repeat: int | None) -> Row:
     return Row.at(columns, rows[repeats.index(repeat)])
 
 
-def _likely_cause(origin: Provenance, take: Trajectory) -> str:
-    then, now = (
-        {"the engine": it["engine"], "the device": it["device"], **it.get("versions", {})}
-        for it in (origin, take.provenance)
-    )
-    if changes := [f"{key} was {then[key]} and is {now.get(key)}" for key in then if then[key] != now.get(key)]:
-        return f"Episodes repeat only with the same engine, kind of device and versions, and {', '.join(changes)}"
+def _likely_cause(origin: Provenance, replayed: Provenance) -> str:
+    then, now = ({"engine": it["engine"], "device": it["device"]} | it.get("versions", {}) for it in (origin, replayed))
+    if changes := ", ".join(change.describe("the result", "the replay") for change in differences(then, now)):
+        return f"Episodes repeat only with the same engine, kind of device and versions, and {changes}"
     if not origin["repeatable"]:
         return "The result says that its run is not repeatable to the bit"
     return "The robot's MJCF, this package's code or the result's files may have changed"
 
 
 def checked(settings: dict[str, Any]) -> dict[str, Any]:
-    """Settings say where and how to run, and what a result cannot hold. They cannot ask for another episode."""
-    if closed := [key for key in settings if key.partition(".")[0] not in _OPEN_KEYS]:
-        raise InputError(f"a replay cannot set {closed[0]!r}; it takes only {', '.join(_OPEN_KEYS)}")
+    """Returns the settings, and refuses any that would change the episode instead of where and how it runs."""
+    if closed := [key for key in settings if key.partition(".")[0] not in _SETTABLE]:
+        raise InputError(f"a replay cannot set {closed[0]!r}; it takes only {', '.join(_SETTABLE)}")
     return settings
 
 
 def stored_config(origin: Provenance, settings: dict[str, Any]) -> ScoreConfig:
-    evaluator, reading = origin["evaluator"], (origin.get("motions") or {}).get("settings", {})
+    """Returns the config that plays the result's episodes again under its primary rule."""
+    evaluator, reading = origin["evaluator"], motions["settings"] if (motions := origin.get("motions")) else {}
     primary = evaluator["criteria"][0]
     needed = primary["limits"].keys() & evaluator.get("custom_metrics", {})
     if missing := sorted(needed - settings.get("custom_metrics", {}).keys()):
         raise InputError(f"the rule limits your own metric {missing[0]!r}; in Python, pass it in custom_metrics")
     sim, *remarks = origin["engine"].split("-")  # As in `isaaclab-physx-attached`.
     stored = {
-        **evaluator,
+        **{key: value for key, value in evaluator.items() if key != "reweighting"},
         **{key: value for key, value in reading.items() if key not in _SELECTION},
-        **{
-            "criteria": [primary],
-            "extra_metrics": (),
-            "custom_metrics": {},
-            "save_rollouts": None,
-            "reweighting": None,
-        },
+        **{"criteria": [primary], "extra_metrics": (), "custom_metrics": {}, "save_rollouts": None},
         "robot": origin.get("robot_path"),
         "sim": sim,
         "isaac_physics": "physx" if "physx" in remarks and settings.get("sim", sim) == sim else "newton",
         "room": origin.get("room", {}),
         "device": "cpu" if origin["device"].startswith("CPU") else None,
     }
-    if "robot" not in settings and stored["robot"] is not None:
-        _check_is_there(stored["robot"], "--robot")
+    if "robot" not in settings and (robot := origin.get("robot_path")) is not None:
+        _check_exists(robot, "--robot")
     return ScoreConfig.load(overrides=stored | checked(settings))
 
 
 def stored_robot(origin: Provenance, config: ScoreConfig) -> Robot:
     robot = config.load_robot()
-    found = robot.identity
-    if other := [key for key, value in origin.get("robot", {}).items() if key != "model" and found.get(key) != value]:
-        raise InputError(
-            f"{config.robot or 'the G1'}: the scored robot has another {other[0]}; pass that one (--robot)"
-        )
+    for change in differences(origin.get("robot", {}) | {"model": None}, robot.portable_identity):
+        difference = change.describe("the scored robot", str(config.robot or "the G1"))
+        raise InputError(f"{difference}; pass the scored one (--robot)")
     return robot
 
 
 def stored_policy(origin: Provenance, given: str | Path | Policy | None) -> Policy:
     if given is None:
-        # Release 0.1.0 has only the path as it was typed.
-        given = origin.get("checkpoint_path") or origin["checkpoint"]
+        given = origin.get("checkpoint_path") or origin["checkpoint"]  # Release 0.1.0 stored only the latter.
         if given is None:
             raise InputError("the scored policy had no file; in Python, pass it as policy")
-        if is_url(given):  # A result may be someone else's, so it does not choose whom we call.
+        if is_url(given):  # A result may come from someone else, so a URL in it is never contacted.
             raise InputError(f"{given}: the scored policy was served; give its URL or its file with --policy")
-        _check_is_there(given, "--policy")
+        _check_exists(given, "--policy")
     if isinstance(given, Policy):
         policy = given
-        contract = policy.contract.model_dump(mode="json")
-        if other := [key for key, value in origin["contract"].items() if contract.get(key) != value]:
-            raise InputError(f"the scored policy's contract has other {other[0]}; pass the policy as it was scored")
+        for change in differences(origin["contract"], policy.contract.model_dump(mode="json")):
+            difference = change.describe("the scored policy's contract", "this one")
+            raise InputError(f"{difference}; pass the policy as it was scored")
     else:
-        policy = load_policy(given, _stored_contract(origin["contract"]))
+        policy = load_policy(given, _stored_contract(dict(origin["contract"])))
     if policy.digest() != origin.get("checkpoint_sha256"):
         raise InputError(
             f"{policy.source or 'the policy'}: it is not the policy that was scored, whose SHA-256 is "
@@ -237,7 +223,7 @@ def stored_policy(origin: Provenance, given: str | Path | Policy | None) -> Poli
 def library_with(
     row: Row, origin: Provenance, given: Motions | None, policy: Policy, robot: Robot, config: ScoreConfig
 ) -> MotionLib:
-    """A library that holds the row's clip. A clip is known by its content, whatever it is called now."""
+    """Returns a library that holds the row's clip. The clip is matched by its hash, so it may have been renamed."""
     fps = policy.contract.control_fps
     if is_in_memory(given):
         library = as_library(given, fps)
@@ -265,12 +251,12 @@ def _holds(library: MotionLib, row: Row) -> bool:
 
 
 def _stored_paths(origin: Provenance, policy: Policy) -> list[str | Path]:
-    if origin.get("motions") is None:
+    if (motions := origin.get("motions")) is None:
         if "motions" not in origin and policy.source is not None and policy.source.suffix.lower() == ".onnx":
             return [policy.source]
         raise InputError("the result does not say where its clips are; pass them (--motions)")
-    # An embedded clip moves with its policy.
-    return [policy.source or it if it == origin.get("checkpoint_path") else it for it in origin["motions"]["paths"]]
+    # A clip that is embedded in the policy's file is read from wherever that file is now.
+    return [policy.source or it if it == origin.get("checkpoint_path") else it for it in motions["paths"]]
 
 
 def _stored_contract(stored: dict[str, Any]) -> Contract:
@@ -281,6 +267,6 @@ def _stored_contract(stored: dict[str, Any]) -> Contract:
         return Contract.load(overrides=stored)
 
 
-def _check_is_there(path: str, flag: str) -> None:
+def _check_exists(path: str, flag: str) -> None:
     if not Path(path).exists():
         raise InputError(f"{path}: it is no longer there; say where it is now with {flag}")

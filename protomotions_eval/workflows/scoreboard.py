@@ -12,9 +12,10 @@ from torch.utils.tensorboard import SummaryWriter
 from motion_lib.errors import InputError
 from protomotions_eval.model.contract import Contract
 from protomotions_eval.reporting import tags
+from protomotions_eval.results.provenance import differences
 from protomotions_eval.results.result import Result
-from protomotions_eval.results.stored import load_summary, read_versioned, remove_unfinished, save_result
-from protomotions_eval.utils.files import write_atomically
+from protomotions_eval.results.stored import load_summary, read_versioned, save_result
+from protomotions_eval.utils.files import remove_unfinished, write_atomically
 from protomotions_eval.utils.ownership import check_replaceable
 
 FORMAT_VERSION = 1
@@ -22,7 +23,7 @@ INDEX, CURVES, KEPT = "watch.json", "tensorboard", "checkpoint"
 
 
 class Scored(BaseModel):
-    """One checkpoint's score."""
+    """One checkpoint's score under the primary rule, as `watch.json` lists it."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -34,11 +35,11 @@ class Scored(BaseModel):
     local_pos_error: float | None
     sha256: str
     stamp: str
-    """Its size and time, by which a restart knows it without reading it."""
+    """The file's size and modification time, by which a restarted `watch` skips it without reading it."""
 
     @property
     def merit(self) -> tuple[float, ...]:
-        """On few clips many checkpoints have the same success rate."""
+        """The sort key of `Scoreboard.best`. It breaks ties in the success rate, which are common on few clips."""
         error = float("inf") if self.local_pos_error is None else self.local_pos_error
         return self.success_rate, self.progress, -error, self.iteration
 
@@ -51,7 +52,7 @@ class _Index(BaseModel):
 
 
 class Scoreboard:
-    """A checkpoint counts as scored once the index lists it. All else is written before, and again after a kill."""
+    """The scores that `watch` has taken in a folder, and the best checkpoint among them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._index = folder, _Index()
@@ -62,45 +63,43 @@ class Scoreboard:
 
     @property
     def scored(self) -> list[Scored]:
-        """In the order of scoring."""
+        """Every checkpoint's score, in the order of scoring."""
         return self._index.scored
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What all its scores have in common."""
+        """The settings that all of its scores share."""
         return self._index.settings
 
     @property
     def best(self) -> Scored | None:
-        """By success rate, then progress, then the lower `local_pos_error`, then the later iteration."""
+        """The best by success rate, then progress, then the lower `local_pos_error`, then the later iteration."""
         return self._index.best
 
     def results_of(self, scored: Scored) -> Path:
-        """The folder of its result files."""
+        """Returns the folder of that score's result files."""
         return self.folder / f"{scored.iteration:08}-{scored.sha256[:8]}"
 
     def contract_of(self, scored: Scored) -> Contract | None:
-        """The contract that it was scored with. None if the user has removed its results."""
+        """Returns the contract that it was scored with, or None if the user has removed its results."""
         if not (self.results_of(scored) / "summary.json").exists():
             return None
         return Contract.load(overrides=load_summary(self.results_of(scored))["provenance"]["contract"])
 
     @property
     def best_checkpoint(self) -> Path | None:
-        """A copy, since the trainer may overwrite or delete its own. Its `contract.yaml` is beside it."""
+        """A copy of the best checkpoint, which the trainer cannot overwrite. Its `contract.yaml` is beside it."""
         return None if self.best is None else self.results_of(self.best) / KEPT / Path(self.best.checkpoint).name
 
-    def insist_on(self, settings: dict[str, Any]) -> None:
-        """Refuses settings that differ from those of the scores so far."""
-        if other := [key for key, value in settings.items() if self.settings.get(key, value) != value]:
-            raise InputError(
-                f"{self.folder}: its scores were taken with other {', '.join(other)} ({INDEX} has them); "
-                "give the same again, or another --out"
-            )
+    def check_settings(self, settings: dict[str, Any]) -> None:
+        """Refuses settings that differ from those of the scores so far, and records those that are new."""
+        if changes := differences(settings, settings | self.settings):
+            listed = "; ".join(change.describe("this watch", "the earlier scores") for change in changes)
+            raise InputError(f"{self.folder}: {listed}; give the settings that {INDEX} has, or another --out")
         self.settings.update(settings)
 
     def add(self, result: Result, checkpoint: str, iteration: int, stamp: str, content: bytes) -> Scored:
-        """`content` is the checkpoint's file as it was scored."""
+        """Saves a score. `content` is the checkpoint's file. The index goes last, so a kill only repeats the work."""
         summary, best = result.summary(), self.best
         scored = Scored(
             checkpoint=checkpoint,
@@ -117,9 +116,8 @@ class Scoreboard:
         write_atomically(self.folder / CURVES, {f"events.out.tfevents.{iteration:018}": _as_events(result, iteration)})
         if best is None or scored.merit >= best.merit:
             contract = yaml.safe_dump(result.provenance["contract"], sort_keys=False)
-            write_atomically(
-                self.results_of(scored) / KEPT, {Path(checkpoint).name: content, "contract.yaml": contract}
-            )
+            files: dict[str, bytes | str] = {Path(checkpoint).name: content, "contract.yaml": contract}
+            write_atomically(self.results_of(scored) / KEPT, files)
             self._index.best = scored
         self.scored.append(scored)
         write_atomically(self.folder, {INDEX: self._index.model_dump_json(indent=2)})

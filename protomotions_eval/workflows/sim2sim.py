@@ -34,8 +34,10 @@ _ROWS_ON_SCREEN = 20
 
 @dataclass(frozen=True)
 class SimToSim:
+    """What `sim_to_sim` found: one policy's results on several simulators, and where their verdicts differ."""
+
     results: dict[str, Result]
-    """By simulator. All have the same episodes, in the same order and under the same conditions."""
+    """The result by simulator. All have the same episodes, in the same order and under the same conditions."""
 
     @property
     def differing(self) -> np.ndarray:
@@ -45,16 +47,14 @@ class SimToSim:
 
     @property
     def differing_clips(self) -> list[ClipInfo]:
+        """The clips of those episodes."""
         return list(dict.fromkeys(self._episodes.clips[i] for i in self.differing))
 
     def columns(self) -> dict[str, np.ndarray]:
-        """The table of `differences.csv`."""
+        """Returns the table of `differences.csv`."""
         episodes = self._episodes
-        columns = {
-            "clip": np.array([clip.name for clip in episodes.clips]),
-            "repeat": episodes.repeats,
-            "steps_total": episodes.clip_steps,
-        }
+        names = np.array([clip.name for clip in episodes.clips])
+        columns = {"clip": names, "repeat": episodes.repeats, "steps_total": episodes.clip_steps}
         for sim, result in self.results.items():
             verdicts = result.episodes.primary
             columns |= {f"{field}/{sim}": getattr(verdicts, field) for field in ("success", "failure", "steps")}
@@ -62,7 +62,7 @@ class SimToSim:
         return {name: column[differing] for name, column in columns.items()}
 
     def summary(self) -> dict[str, Any]:
-        """The content of `sim2sim.json`."""
+        """Returns the content of `sim2sim.json`."""
         return {
             "format_version": FORMAT_VERSION,
             "rule": next(iter(self._episodes.verdicts)),
@@ -98,11 +98,11 @@ def sim_to_sim(
         raise InputError("name two or more different simulators in sims (--sims mujoco,warp), and none in sim")
     for sim in sims:
         SimConfig.load(overrides={"sim": sim})
-    settings["sim"] = "isaaclab" if "isaaclab" in sims else sims[0]  # Isaac Lab's keys are valid only beside it.
+    settings["sim"] = "isaaclab" if "isaaclab" in sims else sims[0]  # The isaac_* keys need this `sim` to validate.
     policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
     if options.save_rollouts is not None:
         raise InputError("each simulator would overwrite save_rollouts; remove it, and use `score` for one of them")
-    configs = [_on(sim, options) for sim in sims]
+    configs = [_config_for(sim, options) for sim in sims]
     for on_sim in configs:  # A missing GPU or extra is found before the first run, not after it.
         choose_device(on_sim)
         if on_sim.sim == "isaaclab" and on_sim.isaac_scene is None:
@@ -120,7 +120,12 @@ def sim_to_sim(
             results[sim] = Scorer(motion_lib, on_sim, on_progress=update).score(policy)
     comparison = SimToSim(results)
     if out is not None:
-        publish_together(out, {out / sim: result for sim, result in results.items()}, _differences(comparison))
+        files = {
+            TABLE: as_csv(comparison.columns()),
+            LIST: "".join(f"{list_line(clip)}\n" for clip in comparison.differing_clips),
+            SUMMARY: json.dumps(comparison.summary(), indent=2) + "\n",
+        }
+        publish_together(out, {out / sim: result for sim, result in results.items()}, files)
     return comparison
 
 
@@ -133,9 +138,8 @@ def print_sim_to_sim(comparison: SimToSim) -> None:
         shares = f"{own['success_rate']:.1%}", interval, f"{own['progress']:.1%}"
         scores.add_row(sim, *shares, "-" if error is None else f"{error:.4g} rad")
     count, total = summary["num_differing"], summary["num_evaluated"]
-    out.print(
-        scores, f"The verdicts under {summary['rule']} differ on {count:,} of {counted(total, 'episode')}.", sep="\n"
-    )
+    out.print(scores)
+    out.print(f"The verdicts under {summary['rule']} differ on {count:,} of {counted(total, 'episode')}.")
     if (first := next(iter(comparison.results.values()))).episodes.capped.any():
         out.print(cap_note(first.provenance["evaluator"]["max_steps"]))
     if not count:
@@ -160,7 +164,7 @@ def print_sim_to_sim(comparison: SimToSim) -> None:
 
 
 def _verdict(episodes: Episodes, rows: np.ndarray) -> str:
-    """Describes one clip's episodes on one simulator. Of several, it names the most common failure."""
+    """Describes one clip's episodes on one simulator. With several repeats, it names the most common failure."""
     verdicts, row = episodes.primary, rows[0]
     if len(rows) > 1:
         failures = Counter(filter(None, verdicts.failure[rows].tolist())).most_common(1)
@@ -170,15 +174,7 @@ def _verdict(episodes: Episodes, rows: np.ndarray) -> str:
     return f"{failure} after {verdicts.steps[row]:,}/{episodes.clip_steps[row]:,} steps" if failure else "success"
 
 
-def _on(sim: str, options: ScoreConfig) -> ScoreConfig:
+def _config_for(sim: str, options: ScoreConfig) -> ScoreConfig:
     device = None if sim == "mujoco" else options.device
     scene = options.isaac_scene if sim == "isaaclab" else None
     return options.model_copy(update={"sim": sim, "device": device, "isaac_scene": scene})
-
-
-def _differences(comparison: SimToSim) -> dict[str, str]:
-    return {
-        TABLE: as_csv(comparison.columns()),
-        LIST: "".join(f"{list_line(clip)}\n" for clip in comparison.differing_clips),
-        SUMMARY: json.dumps(comparison.summary(), indent=2) + "\n",
-    }

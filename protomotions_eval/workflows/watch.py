@@ -32,9 +32,9 @@ from protomotions_eval.workflows.scoreboard import Scoreboard, Scored
 
 _log = logging.getLogger(__name__)
 
-# Only the first that matches counts: beside each model_N.pt, mjlab exports the same policy to ONNX.
+# Only the first pattern that matches is used, because mjlab exports each model_N.pt to ONNX as well.
 PATTERNS = ("model_*.pt", f"*{SUFFIX}", "*.onnx", "*.pt")
-# As in model_500, policy-500 and iter500; not as in policy_g1 or 2026-01-31_10-00-00.
+# Matches the iteration in model_500, policy-500 and iter500, but nothing in policy_g1 or 2026-01-31_10-00-00.
 _NUMBERED = re.compile(r"(?:^|_|[a-z][-=]|iter|step|epoch)(\d{1,18})$", re.IGNORECASE)
 
 
@@ -61,8 +61,8 @@ def watch(
         motions: Paths or a library. None: the config's, or else the run's own clip or that in its ONNX exports.
         out: The folder for results and curves. None: `watch` in the run's folder.
         pattern: A glob inside `run`. None: the first of `model_*.pt`, `*.safetensors`, `*.onnx` and `*.pt` to match.
-        once: Whether to return when the checkpoints that are there now have been dealt with.
-        interval: Seconds between looks at the folder. A file is read once two looks find it unchanged.
+        once: Whether to return after the checkpoints that are there at the start.
+        interval: Seconds between scans of the folder. A file is read once two scans find it unchanged.
         on_scored: Called after each score is on disk.
         on_broken: Called for a checkpoint that cannot be scored. It is tried again if it changes.
         config, settings: As for `score`.
@@ -80,7 +80,7 @@ def watch(
     options = ScoreConfig.load(config, settings)
     if options.save_rollouts is not None:
         raise InputError("each checkpoint would overwrite save_rollouts; remove it, and use `score` for one of them")
-    if options.contract is not None:  # Or each checkpoint would be blamed for it. Any contract will do to amend.
+    if options.contract is not None:  # A bad contract fails here once. `mjlab` stands in for the policy's own.
         load_contract(options.contract, own=partial(load_contract, "mjlab"))
     out = run / "watch" if out is None else user_path(out)
     if run.resolve().is_relative_to(out.resolve()):
@@ -88,8 +88,8 @@ def watch(
 
     with exclusive(out, "another watch is writing here; stop it, or give another --out"):
         watcher = _Watcher(run, Scoreboard(out), options, library, on_scored, on_broken)
-        look = partial(list_checkpoints, run, pattern, avoid=out.resolve())
-        found = look()
+        scan = partial(list_checkpoints, run, pattern, avoid=out.resolve())
+        found = scan()
         if not found:
             nothing = f"{run}: it holds no {pattern or ', '.join(PATTERNS)}"
             below = next((path.parent for glob in PATTERNS for path in sorted(run.glob(f"*/{glob}"))), None)
@@ -99,9 +99,9 @@ def watch(
             _log.warning(printable(f"{nothing} yet; waiting{hint}"))
         while (waiting := watcher.new_among(found)) or not once:
             sleep(interval)
-            unsettled = [path for path, stamp in waiting.items() if not watcher.take(path, stamp)]
-            # A script must end, so it waits for files that were being written but not for newer ones.
-            found = {path: stamp_of(path) for path in unsettled if path.exists()} if once else look()
+            unsettled = [path for path, stamp in waiting.items() if not watcher.process(path, stamp)]
+            # With `once`, it waits for files that were still being written, but ignores newer ones.
+            found = {path: stamp_of(path) for path in unsettled if path.exists()} if once else scan()
     return watcher.board
 
 
@@ -114,7 +114,7 @@ class _Checkpoint(NamedTuple):
 
 
 class _Watcher:
-    """One `Scorer` for all checkpoints. It is built for the first, whose control rate the clips need."""
+    """Scores all checkpoints with one `Scorer`. It is built for the first, since the clips need its control rate."""
 
     def __init__(
         self,
@@ -130,23 +130,23 @@ class _Watcher:
         self._on_scored, self._on_broken = on_scored, on_broken
         self._robot = options.load_robot()
         self._scorer: Scorer | None = None
-        self._dealt_with = {run / scored.checkpoint: scored.stamp for scored in board.scored}
-        board.insist_on(_settings_that_count(self._options, self._robot))
-        if board.scored:  # Now, so that other clips are refused even if there is nothing new to score.
+        self._processed = {run / scored.checkpoint: scored.stamp for scored in board.scored}
+        board.check_settings(_score_settings(self._options, self._robot))
+        if board.scored:  # Other clips or another contract are refused even if there is nothing new to score.
             self._open_stated_clips(board.settings["control_fps"])
             self._check_earlier_contract()
 
     def new_among(self, stamps: dict[Path, str]) -> dict[Path, str]:
-        return {path: stamp for path, stamp in stamps.items() if self._dealt_with.get(path) != stamp}
+        return {path: stamp for path, stamp in stamps.items() if self._processed.get(path) != stamp}
 
-    def take(self, path: Path, stamp: str) -> bool:
-        """Scores or reports the file. False, and neither, if it does not keep this stamp until it has been read."""
+    def process(self, path: Path, stamp: str) -> bool:
+        """Scores the file or reports it as broken. Does neither and returns False if it is still being written."""
         if stamp_of(path) != stamp:
             return False
         checkpoint = self._read(path, stamp)
         if stamp_of(path) != stamp:
             return False
-        self._dealt_with[path] = stamp
+        self._processed[path] = stamp
         if isinstance(checkpoint, InputError):
             self._on_broken(path, checkpoint)
         elif checkpoint.policy.digest() not in (scored.sha256 for scored in self.board.scored):
@@ -161,14 +161,14 @@ class _Watcher:
                 return _Checkpoint(path, stamp, policy, iteration_of(path, policy), path.read_bytes())
         except InputError as error:
             return error
-        except OSError as error:  # Deleted between two reads.
+        except OSError as error:  # The trainer deleted the file between two reads.
             return InputError(f"{path}: {error.strerror}")
 
     def _score(self, checkpoint: _Checkpoint) -> None:
         path, policy, iteration = checkpoint.path, checkpoint.policy, checkpoint.iteration
         if self.board.scored and self.board.contract_of(self.board.scored[-1]) not in (None, policy.contract):
             self._check_earlier_contract(changed_for=path)
-        scorer = self._scorer or self._start(checkpoint)  # What fails here would fail for every checkpoint.
+        scorer = self._scorer or self._start(checkpoint)  # An error here would recur for every checkpoint.
         try:
             if self._library is None and self._embedded_clips(checkpoint).digest != scorer.motion_lib.digest:
                 raise InputError(f"{path}: it embeds another clip than the earlier checkpoints; pass --motions")
@@ -208,13 +208,13 @@ class _Watcher:
         if self._library is None and first.path.suffix.lower() != ".onnx":
             self._library = self._clips_of_export(first.policy.contract.control_fps)
         library = self._library or self._embedded_clips(first)
-        self._insist_on(library)
+        self._check_clips(library)
         self._scorer = Scorer(library, self._options)
         self._scorer.evaluator(first.policy)
         return self._scorer
 
     def _open_stated_clips(self, control_fps: float) -> None:
-        """The user's, or else the one that the run's params name. With neither, `_library` stays None."""
+        """Loads the user's clips, or else the one that the run's params name. With neither, `_library` stays None."""
         if self._library is None:
             if self._options.motions is None and (clip := trained_clip(env_of_run(self._run / "params"))):
                 # Release 0.2.0 played it at the file's own rate, and a folder that was scored so stays that way.
@@ -223,13 +223,13 @@ class _Watcher:
             if self._options.motions is not None:
                 self._library = self._load(self._options.motions, control_fps)
         if self._library is not None:
-            self._insist_on(self._library)
+            self._check_clips(self._library)
 
     def _embedded_clips(self, checkpoint: _Checkpoint) -> MotionLib:
         return self._load(checkpoint.path, checkpoint.policy.contract.control_fps)
 
     def _clips_of_export(self, control_fps: float) -> MotionLib:
-        """A run that was copied from another machine has lost its `motion_file`, but mjlab's export embeds that."""
+        """Loads the clip that mjlab's ONNX export embeds, for a run whose `motion_file` is on another machine."""
         problem = "there are no clips to score; pass motions (--motions)"
         if len(exports := list(self._run.glob("*.onnx"))) != 1:
             raise InputError(problem)
@@ -241,29 +241,30 @@ class _Watcher:
     def _load(self, paths: Paths, control_fps: float) -> MotionLib:
         return load_motions(paths, control_fps=control_fps, robot=self._robot, **self._options.clip_settings())
 
-    def _insist_on(self, library: MotionLib) -> None:
-        self.board.insist_on({"clips": library.digest, "control_fps": library.fps})
+    def _check_clips(self, library: MotionLib) -> None:
+        self.board.check_settings({"clips": library.digest, "control_fps": library.fps})
 
 
-def _settings_that_count(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
-    """Those that change a score, apart from the clips."""
+def _score_settings(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
+    """Returns the settings that change a score, apart from the clips."""
     return options.model_dump(mode="json", include=EvaluatorConfig.model_fields.keys() - {"shrink"}) | {
+        "reweighting": None,
         "sim": choose_engine(options),
         "isaac_physics": options.isaac_physics,
         "device": choose_device(options).type,
         "robot": robot.portable_identity,
         "trim_start": options.trim_start,
-        "contract": options.contract and _identity(options.contract),
+        "contract": options.contract and _contract_identity(options.contract),
     }
 
 
-def _identity(source: Path) -> str:
-    """A file is known by its content, so that it may move but not change. A folder or a name stands for itself."""
+def _contract_identity(source: Path) -> str:
+    """Returns a file's hash, so that it may move but not change. A folder or a built-in name is returned as text."""
     return hashlib.sha256(source.read_bytes()).hexdigest() if source.is_file() else str(source)
 
 
 def list_checkpoints(run: Path, pattern: str | None, avoid: Path) -> dict[Path, str]:
-    """Each file with its stamp, in the order of their iterations, or else of their writing."""
+    """Returns each checkpoint's stamp by path, ordered by iteration and then by modification time."""
     for candidate in PATTERNS if pattern is None else [pattern]:
         found = []
         for path in run.glob(candidate):
@@ -277,7 +278,7 @@ def list_checkpoints(run: Path, pattern: str | None, avoid: Path) -> dict[Path, 
 
 
 def stamp_of(path: Path) -> str:
-    """Changes whenever the file does, or the weights that torch's ONNX exporter puts beside it."""
+    """Returns the size and time of the file, and of the weights that torch's ONNX exporter puts beside it."""
     parts = []
     for file in (path, path.with_name(f"{path.name}.data")):
         with suppress(FileNotFoundError):
@@ -287,7 +288,7 @@ def stamp_of(path: Path) -> str:
 
 
 def iteration_of(path: Path, policy: Policy) -> int | None:
-    """The one that the file stores, or else the number that its name ends in."""
+    """Returns the training iteration that the file stores, or else the number that its name ends in."""
     stored = None
     if path.suffix.lower() == SUFFIX:
         counters = Checkpoint.read(path).header.trainer.get("counters")

@@ -252,3 +252,10 @@ def test_a_sweep_given_for_one_result_gets_one_of_its_runs_suggested(tmp_path, p
     sweep = saved_sweep(tmp_path, {"good": GOOD}, modes=["nominal"], seeds=[0])
     with pytest.raises(pe.InputError, match=r"one run of the sweep, such as .*/good/nominal/seed_0$"):
         pe.load_result(sweep / part)
+
+
+def test_seeds_of_one_checkpoint_must_share_their_settings(tmp_path):
+    saved(tmp_path / "seed_0", [1, 0])
+    saved(tmp_path / "seed_1", [1, 0], seed=1, engine="warp")
+    with pytest.raises(pe.InputError, match=r"engine is mujoco for .*seed_0 and warp for .*seed_1"):
+        compare(tmp_path)

@@ -130,3 +130,9 @@ def test_files_of_different_runs_or_missing_ones_are_refused(tmp_path):
     for folder, message in ((ours, "different runs"), (other, "episodes.csv: No such file"), (tmp_path, "no summary")):
         with pytest.raises(pe.InputError, match=message):
             load_result(folder)
+
+
+def test_a_provenance_of_the_wrong_type_is_refused_by_its_key(tmp_path):
+    saved(tmp_path, [1, 0], versions={"torch": 2})
+    with pytest.raises(InputError, match=r"provenance\.versions\.torch: .*restore the file"):
+        load_result(tmp_path)

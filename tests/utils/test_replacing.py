@@ -20,8 +20,7 @@ from protomotions_eval.cli import main
 from protomotions_eval.rendering.video import check_video_replaceable, write_video
 from protomotions_eval.reporting.publishing import claim_folder, publish
 from protomotions_eval.results.media import MediaItem, add_media, media_path, read_media
-from protomotions_eval.results.stored import remove_unfinished
-from protomotions_eval.utils.files import write_atomically
+from protomotions_eval.utils.files import remove_unfinished, write_atomically
 from protomotions_eval.utils.ownership import has_fixed_name, is_ours
 from protomotions_eval.workflows.score import Scorer
 from protomotions_eval.workflows.task import TaskScorer
@@ -218,7 +217,7 @@ def test_a_second_result_does_not_come_between_the_files_of_the_first(tmp_path, 
 
 WRITER = """
 import pathlib, sys
-from protomotions_eval.results.staging import staging_folder
+from protomotions_eval.utils.files import staging_folder
 with staging_folder(pathlib.Path(sys.argv[1])) as staging:
     (staging / "half").write_text("half")
     print(staging, flush=True)

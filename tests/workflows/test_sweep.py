@@ -152,16 +152,16 @@ def written(name, text, **settings):
 
 
 CHANGES = {
-    "another checkpoint": lambda: write_checkpoint("first.onnx", 9) and {},
-    "another contract": lambda: written("soft.yaml", "action_scale: 0.05", contract="soft.yaml"),
-    "other clips": lambda: {"trim_end": 1},
-    "other clips;": lambda: Path("clips/sway00.csv").rename("clips/renamed.csv") and {},
-    "another mode": lambda: written("ice.yaml", "friction: 0.2"),
-    "another robot": heavier_robot,
-    "other criteria": lambda: {"criteria": "fall"},
-    "repeats 2 and not 3": lambda: {"repeats": 3},
-    "max_steps 3 and not unset": lambda: {"max_steps": None},
-    "engine mujoco on cpu": lambda: {"sim": "warp"},
+    "checkpoint is": lambda: write_checkpoint("first.onnx", 9) and {},
+    "contract is": lambda: written("soft.yaml", "action_scale: 0.05", contract="soft.yaml"),
+    "clips is": lambda: {"trim_end": 1},
+    "clips is .* for this sweep": lambda: Path("clips/sway00.csv").rename("clips/renamed.csv") and {},
+    "mode.friction is": lambda: written("ice.yaml", "friction: 0.2"),
+    "robot.model_sha256 is": heavier_robot,
+    "criteria is": lambda: {"criteria": "fall"},
+    "repeats is 3 for this sweep and 2 for that run": lambda: {"repeats": 3},
+    "max_steps is unset for this sweep and 3": lambda: {"max_steps": None},
+    "engine is warp.* and mujoco on cpu": lambda: {"sim": "warp"},
 }
 
 
@@ -171,9 +171,9 @@ def test_a_change_is_never_mixed_with_old_results(change):
     settings = {"modes": "ice.yaml", "max_steps": 3}
     sweep(["first.onnx"], **settings)
     before, settings = (stamps("out"), Path("out/sweep.json").read_text()), settings | CHANGES[change]()
-    # What all share is held against the results of checkpoints that are no longer named, too.
-    own = change in ("another checkpoint", "another contract")
-    with pytest.raises(pe.InputError, match=f"out/first/ice/seed_0: it was scored with {change}"):
+    # Shared settings are also checked against the results of checkpoints that this sweep does not name.
+    own = change in ("checkpoint is", "contract is")
+    with pytest.raises(pe.InputError, match=f"out/first/ice/seed_0: {change}"):
         sweep(["first.onnx" if own else "second.onnx"], **settings)
     assert (stamps("out"), Path("out/sweep.json").read_text()) == before
 

@@ -57,7 +57,7 @@ def test_modes_are_added_and_another_tracker_task_or_kind_is_refused(inline):
     for change, problem in [({"tracker": other}, "another tracker"), ({"task": "navigate"}, "task touch and not")]:
         with pytest.raises(pe.InputError, match=problem):
             run_sweep(config="sweep.yaml", out="out", **SMALL | change)
-    with pytest.raises(pe.InputError, match="it was scored with"):
+    with pytest.raises(pe.InputError, match="this sweep and .*that run"):
         run_sweep(other, mixed_clips(1), out="out", sim="mujoco")
     assert stamps("out") == before
 

@@ -229,7 +229,7 @@ def test_scores_of_other_clips_or_settings_are_not_mixed_in(run, tmp_path):
         "sim": {"sim": "warp", "device": "cpu"},
         "contract": {"contract": save_yaml(tmp_path / "soft.yaml", {"stiffness": 10})},
     }.items():
-        with pytest.raises(pe.InputError, match=f"taken with other {key} .*another --out"):
+        with pytest.raises(pe.InputError, match=f"watch: {key}.* the earlier scores.*another --out"):
             once(run, **settings)
     assert (run / "watch/watch.json").read_bytes() == index
     assert once(run, (tmp_path / "clip.npz").rename(tmp_path / "moved.npz"))[1] == []

@@ -35,7 +35,7 @@ COMPARISON_FILE = "comparison.json"
 _TABLE_CHECKPOINTS = 12
 
 COPIES = "linked-pages"
-_DIGITS = 16  # Of the hash that names a copy's folder.
+_DIGITS = 16  # A copied page's folder is named by this many digits of its hash.
 
 
 def write_sweep_report(out: str | Path) -> Path:
@@ -49,19 +49,19 @@ def write_sweep_report(out: str | Path) -> Path:
     comparison = rank(find_checkpoints([out]), refuse=False)
     for summary in out.glob(RUN_SUMMARIES):
         if not has_current_page(summary.parent):
-            with suppress(InputError):  # A damaged run costs its own page, and not the sweep's.
+            with suppress(InputError):  # A damaged run gets no page, but the sweep still does.
                 write_report(summary.parent)
     return save_comparison(comparison, out, "Sweep")
 
 
 def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
     """Writes `comparison.json` and a page that links to nothing outside `folder`."""
-    check_replaceable(folder, (COMPARISON_FILE, PAGE))  # Before any page is copied into the folder.
+    check_replaceable(folder, (COMPARISON_FILE, PAGE))  # This must refuse before any page is copied in.
     summary = comparison.summary
     runs = (
         Path(it) for mode in summary["modes"].values() for entry in mode["ranking"] for it in entry["folders"].values()
     )
-    places = place_pages(runs, folder)
+    places = _place_pages(runs, folder)
     entries = {name: {entry["label"]: entry for entry in mode["ranking"]} for name, mode in summary["modes"].items()}
     means = {it: np.mean([mode[it]["success_rate"] for mode in entries.values()]) for it in summary["checkpoints"]}
     labels = sorted(means, key=lambda label: -means[label])
@@ -98,12 +98,12 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
     )
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_atomically(folder, {COMPARISON_FILE: text, PAGE: page})
-    remove_unlinked_pages(folder, places.values())
+    _remove_unlinked_pages(folder, places.values())
     return folder / PAGE
 
 
 def _axis(summary: dict[str, Any]) -> tuple[float, float]:
-    """The start and the width of a scale that holds every difference to a mode's best."""
+    """Returns the start and the width of a scale that holds every difference to a mode's best."""
     bounds = [-0.001, 0.001]
     for mode in summary["modes"].values():
         best, *others = (entry["label"] for entry in mode["ranking"])
@@ -112,12 +112,12 @@ def _axis(summary: dict[str, Any]) -> tuple[float, float]:
 
 
 def _pages(entry: dict[str, Any], places: dict[Path, Path]) -> dict[str, str]:
-    """The addresses of a checkpoint's pages in one mode, by seed."""
+    """Returns the URLs of a checkpoint's pages in one mode, by seed."""
     return {seed: link(places[Path(run)] / PAGE) for seed, run in entry["folders"].items() if Path(run) in places}
 
 
 def _pictures(entries: list[dict[str, Any]], places: dict[Path, Path], folder: Path) -> dict[str, Any] | None:
-    """The pictures of the first run that has any, with its label and seed. Every checkpoint meets the same scenes."""
+    """Returns the pictures of the first run that has any, with its label and seed. All runs have the same scenes."""
     for entry in entries:
         for seed, run in entry["folders"].items():
             place = places.get(Path(run))
@@ -127,7 +127,7 @@ def _pictures(entries: list[dict[str, Any]], places: dict[Path, Path], folder: P
 
 
 def _clip_table(comparison: Comparison, labels: list[str], noun: str) -> dict[str, Any]:
-    """The clips on which checkpoints disagree, the widest disagreement first, and then the other fragile ones."""
+    """Tabulates the clips on which checkpoints disagree, the widest gap first, and then the other fragile ones."""
     baseline, modes = comparison.summary["baseline"], comparison.clips
     others = [label for label in labels if label != baseline][: _TABLE_CHECKPOINTS - 1]
     rates = {it: np.concatenate([mode.rates[it] for mode in modes.values()]) for it in (baseline, *others)}
@@ -138,7 +138,7 @@ def _clip_table(comparison: Comparison, labels: list[str], noun: str) -> dict[st
     table.add(noun, "name", names)
     if len(modes) > 1:
         mode_names = np.repeat(list(modes), [len(mode.names) for mode in modes.values()])
-        table.choose_by(table.add("Mode", "text", mode_names), "All modes")
+        table.filter_by(table.add("Mode", "text", mode_names), "All modes")
     columns = {it: table.add(it, "rate", own, unit="baseline" if it == baseline else "") for it, own in rates.items()}
     options = []
     for label in others:
@@ -151,8 +151,8 @@ def _clip_table(comparison: Comparison, labels: list[str], noun: str) -> dict[st
     return table.content() | {"total": len(rows), "checkpoints": len(rates), "has_fragile": bool(affected)}
 
 
-def place_pages(runs: Iterable[Path], folder: Path) -> dict[Path, Path]:
-    """For each run, the folder that holds its page, relative to `folder`. The runs' own folders are only read.
+def _place_pages(runs: Iterable[Path], folder: Path) -> dict[Path, Path]:
+    """Returns each run's page folder relative to `folder`. It copies in any page that is stale or lies elsewhere.
 
     A run whose metrics or media index cannot be read has no page, and is left out.
     """
@@ -174,7 +174,7 @@ def place_pages(runs: Iterable[Path], folder: Path) -> dict[Path, Path]:
     return places
 
 
-def remove_unlinked_pages(folder: Path, linked: Iterable[Path]) -> None:
+def _remove_unlinked_pages(folder: Path, linked: Iterable[Path]) -> None:
     """Removes the copies that earlier comparisons left. Any other file among them stays."""
     for copy in set(folder.glob(f"{COPIES}/{'[0-9a-f]' * _DIGITS}/")) - {folder / place for place in linked}:
         page = copy / PAGE
@@ -187,7 +187,7 @@ def remove_unlinked_pages(folder: Path, linked: Iterable[Path]) -> None:
 
 
 def _copy_media(run: Path, copy: Path, files: list[str]) -> None:
-    """The index goes with them, since it tells which files are ours to remove later."""
+    """Copies the files together with their index, which tells `clear_media` later which files are ours."""
     names = dict.fromkeys(["index.json", *files])
     with staged(copy / media.FOLDER, names) as staging:
         for name in names:

@@ -1,4 +1,4 @@
-"""What every page shares: templates that escape all text, number formats, and a policy that forbids the network."""
+"""What every page shares: escaping templates, number formats, a content security policy, and the long table."""
 
 import base64
 import hashlib
@@ -21,7 +21,7 @@ from protomotions_eval.results.media import FOLDER, read_media
 
 PAGE = "report.html"
 COLOURS = 6
-"""The style sheet has this many for series."""
+"""The number of series colours in the style sheet."""
 _ASSETS = Path(__file__).with_name("assets")
 _HEAD_BYTES = 1024  # The tag that names a page's generator lies within these.
 _FACTOR_UNITS = {
@@ -45,16 +45,12 @@ def render(template: str, **context: Any) -> bytes:
 
 
 def link(path: Path) -> str:
-    """The address of a path below the page's folder. Quoting keeps a name from being read as a scheme."""
+    """Returns the URL of a path below the page's folder. Quoting keeps a name from being read as a scheme."""
     return quote(os.fsencode(path.as_posix()))
 
 
 def media_of(folder: Path, below_page: Path = Path()) -> list[dict[str, Any]]:
-    """A result's videos and pictures that are on disk.
-
-    Args:
-        below_page: Where `folder` is, relative to the folder of the page that shows them.
-    """
+    """Lists a result's videos and pictures that exist. `below_page` is `folder` relative to the page's folder."""
     return [
         item.model_dump() | {"url": link(below_page / FOLDER / item.file), "video": item.file.endswith(".mp4")}
         for item in read_media(folder)
@@ -63,7 +59,7 @@ def media_of(folder: Path, below_page: Path = Path()) -> list[dict[str, Any]]:
 
 
 def has_current_page(folder: Path) -> bool:
-    """Whether a result's page was written from today's templates, and since its summary and media last changed."""
+    """Returns whether a result's page is from the installed templates, and is newer than its summary and media."""
     page, sources = folder / PAGE, (folder / "summary.json", folder / FOLDER)
     if not page.is_file() or any(it.exists() and it.stat().st_mtime > page.stat().st_mtime for it in sources):
         return False
@@ -72,10 +68,7 @@ def has_current_page(folder: Path) -> bool:
 
 
 def sensitivity_plots(analyses: Iterable[tuple[str, int, dict[str, Any]]]) -> dict[str, Any] | None:
-    """A panel for each factor, with a series for each (label, colour, result of `sensitivity`), on one scale.
-
-    The factor that is worst for any series comes first.
-    """
+    """Returns a panel for each factor, worst first, with a series for each (label, colour, `sensitivity` result)."""
     panels: dict[str, list[dict[str, Any]]] = {}
     skipped: dict[str, str] = {}
     controlled = True
@@ -106,7 +99,7 @@ def sensitivity_plots(analyses: Iterable[tuple[str, int, dict[str, Any]]]) -> di
 
 
 def _percent(rate: float) -> str:
-    """Without the sign. Only all and none are shown as 100 and 0."""
+    """Formats a rate without the % sign, with enough digits that only 1 and 0 are shown as 100 and 0."""
     digits = 1
     while 0 < rate < 1 and round(100 * rate, digits) in (0, 100) and digits < 6:
         digits += 1
@@ -127,7 +120,7 @@ def _number(value: float | None, digits: int = 4) -> str:
 
 
 def _within(value: float, span: list[float]) -> str:
-    """A drawn value, to two digits of its range. The least and greatest draw lie just inside round numbers."""
+    """Rounds a drawn value to two digits of its range, so that the extreme draws show as the range's bounds."""
     digits = 1 - math.floor(math.log10(span[1] - span[0]))
     return _number(round(value, digits) + 0.0)
 
@@ -162,17 +155,17 @@ def _environment() -> Environment:
     environment.globals |= {"generator": _generator(), "factor_units": _FACTOR_UNITS}
     environment.filters |= {"percent": _percent, "points": _points, "number": _number, "count": counted}
     environment.filters["within"] = _within
-    environment.filters["at"] = lambda share: f"{100 * share:.2f}%"  # A place in a drawing.
+    environment.filters["at"] = lambda share: f"{100 * share:.2f}%"  # Formats a coordinate in an SVG.
     environment.filters["pretty"] = lambda content: json.dumps(content, indent=2, ensure_ascii=False)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
 
 
 class Table:
-    """Columns go as base64 of their bytes. Texts go once each, in order, so that the page sorts them by number.
+    """The data that table.js shows. A column is base64 of its bytes, and a text is an index into its sorted labels.
 
     Args:
-        rows: The indices of the rows that are shown, in their first order.
+        rows: The indices of the rows that are shown, in their initial order.
     """
 
     def __init__(self, rows: np.ndarray) -> None:
@@ -181,7 +174,7 @@ class Table:
         self._filters: list[dict[str, Any]] = []
 
     def add(self, title: str, kind: Kind, values: np.ndarray, *, unit: str = "", optional: bool = False) -> int:
-        """Returns the column's index. An optional one is hidden until the reader asks for all."""
+        """Adds a column and returns its index. An optional one is hidden until the reader asks for all."""
         column: dict[str, Any] = {"title": title, "kind": kind, "unit": unit, "optional": optional}
         values = values[self._rows]
         if values.dtype.kind == "U":
@@ -193,14 +186,14 @@ class Table:
         self._columns.append(column | {"type": stored.name, "data": base64.b64encode(data).decode()})
         return len(self._columns) - 1
 
-    def choose_by(self, column: int, everything: str) -> None:
+    def filter_by(self, column: int, everything: str) -> None:
         """Adds a menu of a text column's values, if there is a choice."""
         labels = self._columns[column]["labels"]
         if len(labels) > 1:
             options = [{"title": label, "column": column, "in": [code]} for code, label in enumerate(labels) if label]
             self.add_menu(everything, options)
 
-    def choose_by_word(self, column: int, everything: str, some: str, none: str) -> None:
+    def filter_by_word(self, column: int, everything: str, some: str, none: str) -> None:
         """Adds a menu for a text column whose cells list several words. A row is found under each of its words.
 
         Args:
@@ -214,7 +207,7 @@ class Table:
         self.add_menu(everything, [{"title": title, "column": column, "in": codes[title]} for title in titles])
 
     def add_menu(self, everything: str, options: list[dict[str, Any]]) -> None:
-        """Each option has a `title`, a `column` and one test of that column's number in a row.
+        """Adds a menu of filters. Each option has a `title`, a `column` and one test of that column's number in a row.
 
         The number is `in` a list, strictly `between` two bounds, or `above` that of another column.
         """

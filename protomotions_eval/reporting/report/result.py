@@ -17,11 +17,11 @@ from protomotions_eval.results.stored import StoredResult, load_result
 from protomotions_eval.utils.files import write_atomically
 
 _HEADLINE_METRICS = ("goal_distance", "local_pos_error", "global_pos_error", "joint_error")
-_ALL_COLUMNS_UP_TO = 20_000  # Rows. Beyond, the other columns would make up most of the page.
+_ALL_COLUMNS_UP_TO = 20_000  # With more rows, optional columns are left out, since they would be most of the page.
 
 _BINS = 20
-_COLOURS = (1, 3, 4, 5, 0)  # Of the style sheet's, all but the green.
-# Where the figure has the part that a word in a body's name stands for: sideways from its middle, and downwards.
+_COLOURS = (1, 3, 4, 5, 0)  # These are the style sheet's series colours without the green.
+# By a word in a body's name, its position on the robot figure: (x from the middle, y from the top).
 _PARTS = {
     "head": (0, 18),
     "shoulder": (27, 48),
@@ -51,7 +51,7 @@ def write_report(folder: str | Path, result: Result | StoredResult | None = None
 
 
 def table_order(columns: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The indices of the episodes as the page first lists them: the failures by their time, then the successes.
+    """Returns the indices of the episodes as the page first lists them: the failures by their time, then the successes.
 
     Ties keep the order of the columns, which is by clip name and repeat.
     """
@@ -59,15 +59,14 @@ def table_order(columns: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def result_page(folder: Path, stored: StoredResult) -> bytes:
-    """The content of the page. It links to nothing but the files in the `media` folder beside it."""
-    summary, columns, origin = stored.summary, stored.columns, stored.summary["provenance"]
+    """Returns the page's HTML. It links to nothing but the files in the `media` folder beside it."""
+    summary, columns, origin = stored.summary, stored.columns, stored.provenance
     clips = np.unique(columns["clip_sha256"], return_inverse=True)[1]
     media, analysis = media_of(folder), sensitivity(columns["success"], clips, stored.conditions)
+    name = origin.get("sweep", {}).get("label") or PurePath(origin["checkpoint"] or "").name
     return render(
         "result.html",
-        title=origin.get("sweep", {}).get("label")
-        or PurePath(origin["checkpoint"] or "").name
-        or folder.resolve().name,
+        title=name or folder.resolve().name,
         summary=summary,
         origin=origin,
         task=origin.get("task"),
@@ -77,7 +76,7 @@ def result_page(folder: Path, stored: StoredResult) -> bytes:
         headline_metrics=_headline_metrics(summary),
         has_capped_clips=columns["capped"].any(),
         num_cut_short=_num_cut_short(stored),
-        failures=failure_charts(columns),
+        failures=_failure_charts(columns),
         analysis=analysis,
         sensitivity=sensitivity_plots([("", 0, analysis)]),
         media=media,
@@ -86,15 +85,15 @@ def result_page(folder: Path, stored: StoredResult) -> bytes:
 
 
 def _estimates(stored: StoredResult, clips: np.ndarray) -> dict[str, Estimate]:
-    """By rule, from the rows, so that a result of an earlier release gets the intervals that a comparison gives it."""
+    """Computes each rule's intervals from the rows, so that an earlier release's result gets those of `compare`."""
     columns, (primary, *others) = stored.columns, stored.summary["rules"]
-    exact = is_exact(stored.summary["provenance"], columns["repeat"])
+    exact = is_exact(stored.provenance, columns["repeat"])
     success = {primary: columns["success"]} | {rule: columns[f"success/{rule}"] for rule in others}
     return {rule: estimate(own, clips, exact) for rule, own in success.items()}
 
 
 def _fragile_clips(columns: Mapping[str, np.ndarray], clips: np.ndarray) -> list[tuple[str, int, int]]:
-    """(name, successes, episodes) of each clip that both succeeds and fails, the least successful first."""
+    """Returns (name, successes, episodes) of each clip that both succeeds and fails, the least successful first."""
     episodes, successes = np.bincount(clips), np.bincount(clips, columns["success"]).astype(int)
     names = columns["clip"][np.unique(clips, return_index=True)[1]]
     order = np.flatnonzero((successes > 0) & (successes < episodes))
@@ -103,11 +102,8 @@ def _fragile_clips(columns: Mapping[str, np.ndarray], clips: np.ndarray) -> list
 
 
 def _num_cut_short(stored: StoredResult) -> int:
-    """The episodes that were still running at the cap. The `capped` column also marks those that ended before it.
-
-    The summaries of release 0.2.0 and earlier count that whole column, so the rows are counted here.
-    """
-    columns, is_task = stored.columns, "task" in stored.summary["provenance"]
+    """Counts the episodes still running at the cap. The `num_capped` of release 0.2.0 includes those that had ended."""
+    columns, is_task = stored.columns, "task" in stored.provenance
     was_running = columns["failure"] == "timeout" if is_task else columns["success"]
     return int((columns["capped"] & was_running).sum())
 
@@ -118,7 +114,7 @@ def _headline_metrics(summary: dict[str, Any]) -> list[str]:
 
 def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str, Any]]) -> dict[str, Any]:
     summary, columns, success = stored.summary, stored.columns, stored.columns["success"]
-    is_task, fps = "task" in summary["provenance"], summary["provenance"]["contract"]["control_fps"]
+    is_task, fps = "task" in stored.provenance, stored.provenance["contract"]["control_fps"]
     table = Table(table_order(columns)[:MAX_ROWS])
     table.add("Episode" if is_task else "Clip", "name", columns["clip"])
     if columns["repeat"].any():
@@ -129,13 +125,13 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
         options["Clips that always succeed"] = {"in": [1]}
         table.add_menu("All clips", [{"title": title, "column": rate} | test for title, test in options.items()])
     verdict = table.add("Result", "verdict", np.where(success, "success", "failure"))
-    table.choose_by(verdict, "All results")
+    table.filter_by(verdict, "All results")
     table.add("Progress", "timeline", columns["progress"])
     table.add("Ended at", "seconds", columns["steps"] / fps, unit="s")
     table.add("Limit" if is_task else "Length", "seconds", columns["steps_total"] / fps, unit="s")
     for title, name, menu in (("Reason", "failure", "reason"), ("Body", "failure_body", "body")):
         if (columns[name] != "").any():
-            table.choose_by(table.add(title, "text", columns[name]), f"Any {menu}")
+            table.filter_by(table.add(title, "text", columns[name]), f"Any {menu}")
     videos = _videos(columns, media)
     if not is_task or (videos != "").any():
         table.add("Video", "video", videos)
@@ -148,7 +144,7 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
         table.add(rule, "verdict", np.where(columns[f"success/{rule}"], "success", "failure"), optional=True)
     if (columns["defects"] != "").any():
         defects = table.add("Defects", "text", columns["defects"], optional=True)
-        table.choose_by_word(defects, "Any defects", some="With a defect", none="Without defects")
+        table.filter_by_word(defects, "Any defects", some="With a defect", none="Without defects")
     for factor, drawn in stored.conditions.items() if whole else ():
         if drawn.dtype.kind == "U":
             table.add(factor, "text", drawn, optional=True)
@@ -158,7 +154,7 @@ def _episode_table(stored: StoredResult, clips: np.ndarray, media: list[dict[str
 
 
 def _videos(columns: dict[str, np.ndarray], media: list[dict[str, Any]]) -> np.ndarray:
-    """Each episode's videos' addresses, with spaces between."""
+    """Returns the URLs of each episode's videos, separated by spaces."""
     urls: dict[tuple[str, int], list[str]] = {}
     for item in media:
         if item["video"] and item["clip"] is not None:
@@ -169,7 +165,7 @@ def _videos(columns: dict[str, np.ndarray], media: list[dict[str, Any]]) -> np.n
     return np.array([" ".join(urls.get(episode, ())) for episode in episodes])
 
 
-def failure_charts(columns: dict[str, np.ndarray]) -> dict[str, Any] | None:
+def _failure_charts(columns: dict[str, np.ndarray]) -> dict[str, Any] | None:
     failed = ~columns["success"]
     if not failed.any():
         return None
@@ -190,7 +186,7 @@ def failure_charts(columns: dict[str, np.ndarray]) -> dict[str, Any] | None:
 
 
 def _spots(bodies: Counter[str]) -> list[tuple[int, int, float]]:
-    """(x, y, share of the largest) on a figure that faces the reader. Empty unless it has a place for every body."""
+    """Returns (x, y, relative size) of the failure marks on the robot figure, or none if a body has no place on it."""
     spots: Counter[tuple[int, int]] = Counter()
     for body, count in bodies.items():
         name = body.lower()

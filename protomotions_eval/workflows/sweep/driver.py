@@ -28,7 +28,7 @@ from protomotions_eval.workflows.sweep.worker import Failure
 
 
 class Success(NamedTuple):
-    """Under the primary rule, over all seeds and repeats."""
+    """A checkpoint's success in one mode under the primary rule, over all seeds and repeats."""
 
     rate: float
     interval_95: list[float]
@@ -45,19 +45,21 @@ class Success(NamedTuple):
 
 @dataclass(frozen=True)
 class SweepResult:
+    """What `run_sweep` found. `report` is the path of the sweep's page."""
+
     report: Path
     modes: list[str]
     success: dict[str, dict[str, Success]]
-    """By label and mode. A mode is left out unless all of its seeds were scored."""
+    """The success rate by label and mode. A mode is left out unless all of its seeds were scored."""
     errors: dict[str, str]
     """By label, why a checkpoint could not be scored."""
     num_scored: int
-    """Runs that this call scored."""
+    """The number of runs that this call scored."""
     num_kept: int
-    """Runs that it found done."""
+    """The number of runs that were finished already."""
 
     def table(self) -> Table:
-        """Mode by mode, the best first. A column for each mode would not fit a terminal."""
+        """Returns a table for the terminal, with each mode's checkpoints from best to worst."""
         names = Column("Mode", overflow="fold"), Column("Checkpoint", overflow="fold")
         table = Table(*names, Column("Success (95% interval)", no_wrap=True), box=box.SIMPLE_HEAD, show_edge=False)
         for mode in self.modes:
@@ -67,7 +69,7 @@ class SweepResult:
         return table
 
     def lines(self) -> list[str]:
-        """Errors first, then the best checkpoints first, since a long post is cut."""
+        """Returns the webhook's lines. Errors and the best checkpoints come first, since a long post is cut."""
         whole = {label: by_mode for label, by_mode in self.success.items() if label not in self.errors}
         ranked = sorted(whole, key=lambda label: -sum(success.rate for success in whole[label].values()))
         return [
@@ -103,11 +105,8 @@ def run_sweep(
     given = {"checkpoints": checkpoints, "motions": motions if clips is None else None}
     settings |= {key: value for key, value in given.items() if value is not None}
     make_target: Callable[[SweepFolder], SweepTarget]
-    if is_task:
-        from protomotions_eval.workflows.sweep.cameras import (
-            CameraPolicies,  # The renderer is slow to import.
-            TaskSweepConfig,  # The renderer is slow to import.
-        )
+    if is_task:  # Only tasks need the renderer, which is slow to import.
+        from protomotions_eval.workflows.sweep.cameras import CameraPolicies, TaskSweepConfig
 
         make_target = partial(CameraPolicies, TaskSweepConfig.load(config, settings))
     else:
@@ -117,8 +116,8 @@ def run_sweep(
 
 
 class _Sweep:
-    def __init__(self, target: SweepTarget, folder: SweepFolder, say: Callable[[str], None]) -> None:
-        self._target, self._folder, self._say = target, folder, say
+    def __init__(self, target: SweepTarget, folder: SweepFolder, print_line: Callable[[str], None]) -> None:
+        self._target, self._folder, self._print = target, folder, print_line
         self._modes = {trial.mode.name: trial.mode.model_dump(mode="json") for trial in target.trials}
         self._seeds = list(dict.fromkeys(trial.seed for trial in target.trials))
         if len(target.trials) != len({name.casefold() for name in self._modes}) * len(self._seeds):
@@ -149,7 +148,7 @@ class _Sweep:
         return SweepResult(report, list(self._modes), success, self._errors, scored, kept)
 
     def _identify(self, pool: WorkerPool) -> None:
-        """Opens every checkpoint first, so that a bad file is heard of now and not in the morning."""
+        """Opens every checkpoint first, so that a bad file is reported at the start of the sweep."""
         calls = [Call("identify", label, server=self._target.server_of(label)) for label in self._target.checkpoints]
         for call, answer in pool.run(calls):
             if isinstance(answer, Failure):
@@ -158,7 +157,7 @@ class _Sweep:
                 self._identities[call.label] = answer
 
     def _read_inputs(self) -> None:
-        """Clips that cannot be had at one rate, as from a packed library, stop only the checkpoints of that rate."""
+        """Loads the clips at each control rate. If that fails for one rate, only its checkpoints become errors."""
         rates, refusals = {identity.control_fps for identity in self._identities.values()}, {}
         for rate in sorted(rates):
             try:
@@ -172,7 +171,7 @@ class _Sweep:
                 self._fail(label, str(refusals[self._identities.pop(label).control_fps]))
 
     def _made_from(self, run: Run, control_fps: float) -> dict[str, Any]:
-        """All that this sweep knows of what decides such a run's rows. The run may be of a sweep with other labels."""
+        """Returns the hashes and settings that decide the run's rows. It omits a label or mode not in this sweep."""
         own = self._identities[run.label]._asdict() if run.label in self._identities else {}
         own.pop("max_envs", None)
         mode = {"mode": self._modes[run.mode]} if run.mode in self._modes else {}
@@ -181,9 +180,9 @@ class _Sweep:
     def _score(self, pool: WorkerPool, kept: int) -> None:
         calls = self._calls(pool)
         planned, ended = sum(len(call.arguments[1]) for call in calls), 0
-        self._say(f"{counted(planned, 'run')} to score, {kept:,} done already, with {pool.machine.engine}")
+        self._print(f"{counted(planned, 'run')} to score, {kept:,} done already, with {pool.machine.engine}")
         if (cap := self._target.config.max_steps) is not None:
-            self._say(cap_note(cap))
+            self._print(cap_note(cap))
         for call, answer in pool.run(calls, fresh=self._target.config.fresh_process):
             if isinstance(answer, Failure):
                 self._fail(call.label, answer.message)
@@ -193,16 +192,16 @@ class _Sweep:
             for trial, (result, media) in zip(trials, answer, strict=True):
                 run, ended = Run(call.label, trial.mode.name, trial.seed), ended + 1
                 self._folder.save_run(run, result, media, self._made_from(run, identity.control_fps))
-                self._say(f"[{ended}/{planned}] {run.label}, {run.mode}, seed {run.seed}: {result.success_rate:.1%}")
+                self._print(f"[{ended}/{planned}] {run.label}, {run.mode}, seed {run.seed}: {result.success_rate:.1%}")
 
     def _calls(self, pool: WorkerPool) -> list[Call]:
-        """A kill loses the batches that are running, so each holds as few runs as fill its envs."""
+        """Batches the missing runs. A kill loses the running batches, so each holds just enough to fill its envs."""
         target, missing = self._target, {}
         for label in filter(self._identities.__contains__, target.checkpoints):
             runs = zip(target.trials, self._runs(label), strict=True)
             missing[label] = [trial for trial, run in runs if run not in self._folder.done]
         most = 1 if target.config.fresh_process else math.ceil(sum(map(len, missing.values())) / pool.size)
-        by_contract: dict[str, list[Call]] = {}  # Another contract takes another simulator.
+        by_contract: dict[str, list[Call]] = {}  # A worker rebuilds its env whenever the contract changes.
         for label, trials in missing.items():
             identity = self._identities[label]
             inputs = self._inputs(identity.control_fps)
@@ -230,7 +229,7 @@ class _Sweep:
 
     def _fail(self, label: str, message: str) -> None:
         self._errors.setdefault(label, message)
-        self._say(f"{label}: error: {message}")
+        self._print(f"{label}: error: {message}")
 
     def _save_plan(self) -> None:
         plan = {"modes": list(self._modes), "seeds": self._seeds, "settings": self._settings}

@@ -1,7 +1,7 @@
 """A sweep on disk: `LABEL/MODE/seed_S/` for each run, and `sweep.json`.
 
-A run is done when its `summary.json` is there, and that file says what the run was made from. So no other record has
-to stay in step with the results, whenever a kill comes and whichever folders the user removes.
+A run is done when its `summary.json` exists, and that file records the run's inputs. No separate index can therefore
+disagree with the results after a kill, or after the user has removed folders.
 """
 
 import json
@@ -18,12 +18,11 @@ from protomotions_eval.reporting.publishing import check_folder
 from protomotions_eval.reporting.report.comparison import COMPARISON_FILE
 from protomotions_eval.reporting.report.page import PAGE
 from protomotions_eval.results import media
+from protomotions_eval.results.provenance import differences
 from protomotions_eval.results.result import Result
-from protomotions_eval.results.stored import load_summary, read_versioned, remove_unfinished, save_result
-from protomotions_eval.utils.files import exclusive, write_atomically
+from protomotions_eval.results.stored import load_summary, read_versioned, save_result
+from protomotions_eval.utils.files import exclusive, remove_unfinished, write_atomically
 from protomotions_eval.utils.ownership import check_replaceable, is_ours
-
-_HASHED = ("checkpoint", "contract", "clips", "tracker")
 
 
 class Run(NamedTuple):
@@ -37,11 +36,11 @@ class _Plan(BaseModel):
 
 
 class SweepFolder:
-    """Open it with `locked`.
+    """A sweep's folder and its finished runs. Open it with `locked`.
 
     Attributes:
-        labels: The place of every checkpoint that has results here, by label.
-        done: Every run that is here, whichever sweep made it, with what it was made from.
+        labels: The path or URL of every checkpoint that has results here, by label.
+        done: The hashes and settings of every finished run, including those of earlier sweeps.
     """
 
     def __init__(self, path: Path) -> None:
@@ -54,32 +53,25 @@ class SweepFolder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those of its finished runs, which all agree. Empty if there are none."""
+        """The settings that its finished runs share. They are empty in a new folder."""
         return next(iter(self.done.values()), {})
 
     def folder_of(self, run: Run) -> Path:
         return self.path / run.label / run.mode / f"seed_{run.seed}"
 
     def refuse_other(self, run: Run, expected: Mapping[str, Any]) -> None:
-        """Raises unless the finished run was made from these things."""
-        made_from = self.done[run]
-        for key, value in expected.items():
-            if made_from.get(key) == value:
-                continue
-            then, now = ("unset" if it is None else it for it in (made_from.get(key), value))
-            change = f"{key} {then} and not {now}"
-            if key in _HASHED or isinstance(value, dict | list):
-                change = f"other {key}" if key.endswith(("s", "criteria")) else f"another {key}"
-            fix = "go back to that, or choose another --out"
-            if key in ("checkpoint", "contract"):
+        """Raises unless the finished run was made from the expected hashes and settings."""
+        for change in differences(expected, self.done[run]):
+            fix = "go back to the earlier settings, or choose another --out"
+            if change.key in ("checkpoint", "contract"):
                 fix = f"give the new one another label with LABEL=PATH, or remove {self.path / run.label}"
-            raise InputError(f"{self.folder_of(run)}: it was scored with {change}; {fix}")
+            raise InputError(f"{self.folder_of(run)}: {change.describe('this sweep', 'that run')}; {fix}")
 
     def save_run(self, run: Run, result: Result, files: Mapping[str, bytes], made_from: Mapping[str, Any]) -> None:
-        """`files` are its media. They go first, so that a run that is done has them."""
+        """Writes the run's media `files` and then its result, so that a finished run always has its media."""
         folder = self.folder_of(run)
         check_folder(folder)
-        for stale in ("summary.json", PAGE):  # Of a run of which the user removed a part.
+        for stale in ("summary.json", PAGE):  # These remain if the user removed only part of a run.
             (folder / stale).unlink(missing_ok=True)
         media.clear_media(folder)
         if files:
@@ -100,13 +92,11 @@ class SweepFolder:
                 yield Run(label, mode, int(seed[5:]))
 
     def _read(self, run: Run) -> dict[str, Any]:
-        summary = load_summary(self.folder_of(run))
-        try:
-            origin = summary["provenance"]
-            clip_settings = (origin.get("motions") or {}).get("settings", {})
-            return {"start_nudge": 0.0} | clip_settings | origin["sweep"]["made_from"]  # Release 0.2.0 had no nudge.
-        except (KeyError, TypeError):
-            raise InputError(f"{self.folder_of(run)}: no sweep wrote it; move it, or choose another --out") from None
+        origin = load_summary(self.folder_of(run))["provenance"]
+        if "made_from" not in origin.get("sweep", {}):
+            raise InputError(f"{self.folder_of(run)}: no sweep wrote it; move it, or choose another --out")
+        clip_settings = (origin.get("motions") or {}).get("settings", {})
+        return {"start_nudge": 0.0} | clip_settings | origin["sweep"]["made_from"]  # Release 0.2.0 had no nudge.
 
 
 @contextmanager
