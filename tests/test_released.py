@@ -30,8 +30,9 @@ WITH_MORE_TERMS_AND_FACTORS = """
 import sys
 from protomotions_eval.sim import simulator
 simulator.PHYSICS["gravity"] = 1.0
-from protomotions_eval.env import conditions, terms, variations
-variations.Ranges.gravity, conditions.FACTOR_IDS["gravity"] = (1.0, 1.0), 99
+from protomotions_eval.env import conditions, terms
+from protomotions_eval.model.conditions import Ranges
+Ranges.gravity, conditions.FACTOR_IDS["gravity"] = (1.0, 1.0), 99
 terms.TERMS = {"added": terms.BuiltinTerm(99, terms.base_ang_vel, 3)} | terms.TERMS
 from protomotions_eval.cli import main
 sys.exit(main(sys.argv[1:]))
@@ -107,6 +108,7 @@ def test_adding_a_term_and_a_factor_changes_no_score(stored):
     assert_same_rows(now, pe.load_result("execution").columns)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_0_2_resumes_under_its_own_rule_and_without_nudges(stored):
     for seeds, kept in (([0, 1], 1), ([0, 1, 2], 2)):
         swept = pe.run_sweep({"first": POLICY}, CLIPS, out="sweep", sim="mujoco", repeats=2, seeds=seeds)
@@ -115,7 +117,7 @@ def test_a_sweep_of_0_2_resumes_under_its_own_rule_and_without_nudges(stored):
     assert list(last) == list(first)
     assert_same_rows(last, first)
     assert last["joint_error"][0] == last["joint_error"][1]
-    with pytest.raises(pe.InputError, match="other criteria"):
+    with pytest.raises(pe.InputError, match="criteria is"):
         pe.run_sweep({"first": POLICY}, CLIPS, out="sweep", sim="mujoco", repeats=2, criteria="tracking")
 
 
@@ -145,6 +147,7 @@ def test_sim2sim_writes_every_key_that_0_2_did_and_replaces_its_files(stored):
     assert {key: now[key] for key in then.keys() - {"format_version"}} | {"format_version": 1} == then
 
 
+@pytest.mark.slow
 def test_the_hooks_sampling_weights_of_0_2_resume(stored):
     worker = pytest.importorskip("tests.support.hook_worker")
     runner, handed = worker.make_runner(None, hidden_dims=[4]), []

@@ -25,6 +25,7 @@ def nominal(*folders, **options):
     return compare(folders, **options).summary["modes"]["nominal"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_against_itself_differs_by_nothing(tmp_path):
     clips = mixed_clips(6)
     renamed = [replace(clip, name=f"other{9 - i}") for i, clip in enumerate(clips)]
@@ -72,6 +73,7 @@ def test_a_sweep_is_ranked_in_each_mode_with_seeds_pooled_within_clips(tmp_path)
     assert nominal(sweep / "bad/nominal/seed_0", sweep / "good/nominal/seed_0")["num_episodes"] == 40
 
 
+@pytest.mark.slow
 def test_among_equal_checkpoints_a_winner_is_seldom_declared(monkeypatch):
     """The control compares each with the best alone, which is not corrected for the other pairs."""
     rng, runs, template = np.random.default_rng(0), {}, StoredResult.of(made_up([1] * 200))
@@ -189,6 +191,7 @@ def test_a_checkpoints_folder_must_hold_one_checkpoint_under_one_protocol(tmp_pa
             compare(sweep / label)
 
 
+@pytest.mark.slow
 def test_a_sweeps_report_lists_what_cannot_be_ranked_and_a_gate_does_not_pass_it(tmp_path):
     sweep = saved_sweep(tmp_path, {"a": GOOD, "b": BAD, "cut": GOOD, "torn": GOOD}, errors={"broken": "no weights"})
     plan = {"labels": dict.fromkeys(["b", "a", "cut", "torn", "waiting"], ""), "modes": ["nominal"], "seeds": [0, 1]}
@@ -239,6 +242,7 @@ def test_the_exit_status_tells_a_regression_from_bad_input(tmp_path, monkeypatch
     assert status == 2 or json.loads((tmp_path / "comparison/comparison.json").read_text())["format_version"] == 2
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_torch_and_prints_names_as_text(tmp_path):
     for name, success in (("[red]a", [1, 0]), ("b", [0, 1])):
         saved(tmp_path / name, success, names=["\x1b[2Jx", "y\udcff"])

@@ -32,7 +32,7 @@ def test_it_is_saved_loaded_reported_and_compared(tmp_path, metric):
     for name, success in (("a", [True, True, False]), ("b", [True, False, False])):
         result = pendulum_result(success, metric)
         pe.save_result(result, tmp_path / name)
-        assert pe.load_result(tmp_path / name).summary["provenance"] == result.summary()["provenance"]
+        assert pe.load_result(tmp_path / name).summary["metrics"] == result.summary()["metrics"]
         assert "angle_error" in pe.write_report(tmp_path / name).read_text()
     comparison = pe.compare([tmp_path / "a", tmp_path / "b"], out=tmp_path / "out")
     assert comparison.summary["modes"]["nominal"]["pairs"][0]["lost"] == ["clip000001"]

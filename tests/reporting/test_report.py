@@ -25,6 +25,8 @@ from tests.support.policy_exports import export
 from tests.support.result_writers import RELEASED, made_up, saved, saved_sweep
 from tests.support.task_helpers import START, Playing
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = ["</script><script>document.title='run'</script>", "<img src=x onerror=alert(1)>", "<!--<script>", "=1+1"]
 NUDGED = {"evaluator": {"start_nudge": 1e-4}}

@@ -1,5 +1,7 @@
 """The post at the end of a run, against a local server."""
 
+# ruff: noqa: F811
+
 import html
 import json
 import logging
@@ -22,9 +24,10 @@ from protomotions_eval.reporting.webhook import URL_VARIABLE, notify, notify_res
 from tests.support.helpers import mlp_policy, swaying
 from tests.support.policy_exports import export
 from tests.support.training import SMALL
-from tests.support.webhook import SECRET
+from tests.support.webhook import SECRET, hook  # noqa: F401
 
 
+@pytest.mark.slow
 def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(hook, tmp_path):
     names = ["<script>alert(1)</script>", "=SUM(A1)", "<!channel> *now*", "@everyone\nReport: [x](http://x.test)"]
     clips = [swaying(0, 8), *(swaying(i, 12, name=name, rise=6) for i, name in enumerate(names, 1))]
@@ -53,6 +56,7 @@ def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(h
         ("train train.yaml", 32, "out"),
     ],
 )
+@pytest.mark.slow
 def test_each_command_posts_once_when_it_ends(hook, tmp_path, monkeypatch, command, episodes, report):
     monkeypatch.chdir(tmp_path)
     export("policy.onnx")
@@ -72,6 +76,7 @@ def test_no_line_becomes_markup(line):
     assert len(text.encode().decode().splitlines()) <= 1
 
 
+@pytest.mark.slow
 def test_a_long_post_is_cut_and_keeps_the_report(hook):
     assert notify(["x" * 10_000] * 1000, "/runs/report.html")
     text = hook.posts[0][1]["text"]
@@ -80,6 +85,7 @@ def test_a_long_post_is_cut_and_keeps_the_report(hook):
 
 
 @pytest.mark.parametrize("status", [200, 302, 404, 500])
+@pytest.mark.slow
 def test_the_url_reaches_no_log(hook, caplog, status):
     caplog.set_level(logging.DEBUG)
     hook.status = status
@@ -95,6 +101,7 @@ def test_the_url_reaches_no_log(hook, caplog, status):
     "url", ["http://127.0.0.1:{port}/{secret}", "{secret}", "http://127.0.0.1:{secret}", "ftp://127.0.0.1/{secret}"]
 )
 @pytest.mark.parametrize("listening", [False, True])
+@pytest.mark.slow
 def test_a_dead_server_or_a_bad_url_is_a_warning(monkeypatch, caplog, url, listening):
     caplog.set_level(logging.DEBUG)
     monkeypatch.setattr(webhook, "_TIMEOUT", 0.1)
@@ -122,6 +129,7 @@ NOW = 1_800_000_000
         (["9" * 400], [], False),
     ],
 )
+@pytest.mark.slow
 def test_a_rate_limited_post_is_sent_again_when_the_server_asks(
     hook, monkeypatch, caplog, rate_limits, waits, is_posted
 ):
@@ -133,6 +141,7 @@ def test_a_rate_limited_post_is_sent_again_when_the_server_asks(
     assert ("status 429" in caplog.text) != is_posted
 
 
+@pytest.mark.slow
 def test_without_the_variable_nothing_is_posted(hook, monkeypatch, caplog):
     monkeypatch.delenv(URL_VARIABLE)
     assert not notify(["done"], "report.html")
@@ -140,6 +149,7 @@ def test_without_the_variable_nothing_is_posted(hook, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("command", ["score gone.onnx", "task touch --policy gone", "train gone.yaml"])
+@pytest.mark.slow
 def test_a_command_that_fails_posts_its_error(hook, tmp_path, command):
     assert main([*command.split(), "--out", str(tmp_path)]) == 2
     ((_, post),) = hook.posts

@@ -18,6 +18,7 @@ from tests.support.pictures import decoded
 
 
 @pytest.mark.parametrize(("size", "fps"), [((32, 48), 25), ((33, 47), 50 / 3)])
+@pytest.mark.slow
 def test_a_video_has_the_frames_the_rate_and_the_format_that_browsers_play(tmp_path, size, fps):
     colours = [(20 * i, 60, 250 - 20 * i) for i in range(12)]
     write_video(path := tmp_path / "new/a:b.mp4", (np.full((*size, 3), it, np.uint8) for it in colours), fps)
@@ -28,6 +29,7 @@ def test_a_video_has_the_frames_the_rate_and_the_format_that_browsers_play(tmp_p
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
 
 
+@pytest.mark.slow
 def test_a_video_that_breaks_off_leaves_the_earlier_file(tmp_path):
     def frames():
         yield from np.zeros((80, 16, 16, 3), np.uint8)
@@ -48,6 +50,7 @@ def test_a_picture_keeps_every_pixel(tmp_path):
 
 
 @given(st.lists(st.text(st.characters()), unique=True))
+@pytest.mark.slow
 def test_any_label_gets_a_plain_name_of_its_own(labels):
     labels = {*labels, "../../x", "<script>", "Walk", "walk", "-rf", "x" * 999, "\udc80"}
     paths = [media_path("result", label, ".mp4") for label in labels]

@@ -21,6 +21,7 @@ def test_the_interval_is_scipys_wilson_interval(samples, share):
     assert wilson_interval(successes / samples, samples) == pytest.approx(list(expected), abs=1e-12)
 
 
+@pytest.mark.slow
 def test_the_summary_follows_from_the_rows(tmp_path):
     clips = mixed_clips()
     pe.score(mlp_policy(), [*clips, replace(clips[1], name="twin")], out=tmp_path, sim="mujoco", repeats=2, seed=7)
@@ -71,6 +72,7 @@ def test_a_failed_write_leaves_the_earlier_result(tmp_path, monkeypatch):
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == earlier
 
 
+@pytest.mark.slow
 def test_rollouts_are_saved_as_a_library_of_what_the_robots_did(tmp_path, sim):
     clips, file = mixed_clips(5), tmp_path / "rollouts.motionlib"
     result = pe.score(mlp_policy(), clips, sim=sim, num_envs=3, repeats=2, save_rollouts=file)

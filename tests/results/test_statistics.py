@@ -12,7 +12,7 @@ from protomotions_eval.reporting.sensitivity import sensitivity
 from protomotions_eval.results.statistics import bonferroni, estimate, mean_interval, wilson_interval
 
 SURELY = 0.9999
-"""For tests of one draw, of which one in twenty would fail at 95%."""
+"""The confidence for tests of a single draw, of which one in twenty would fail at 95%."""
 
 
 def changes(gained, lost, clips):
@@ -96,6 +96,7 @@ def test_the_rate_on_these_clips_is_covered_at_every_rate(clips, repeats):
 @pytest.mark.parametrize(
     "shape", [(0.4, 0.1), (0.02, 2), (2, 0.02), (50, 50)], ids=["mixed", "near-0", "near-1", "half"]
 )
+@pytest.mark.slow
 def test_both_intervals_cover_rates_and_paired_differences(clips, repeats, shape):
     """Each run draws new clips, whose chances of success follow a beta distribution."""
     rng, overall, hits = np.random.default_rng(0), shape[0] / sum(shape), []

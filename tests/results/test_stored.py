@@ -49,6 +49,7 @@ def test_a_result_of_the_first_release_opens():
 
 
 @given(st.lists(st.text("=+-@\t\n\r'\",; 01eé<\udcff", min_size=1, max_size=5), min_size=1, max_size=6, unique=True))
+@pytest.mark.slow
 def test_names_come_back_exactly(tmp_path_factory, names):
     folder = saved(tmp_path_factory.mktemp("result"), [0] * len(names), names=sorted(names))
     assert load_result(folder).columns["clip"].tolist() == sorted(names)
@@ -134,5 +135,5 @@ def test_files_of_different_runs_or_missing_ones_are_refused(tmp_path):
 
 def test_a_provenance_of_the_wrong_type_is_refused_by_its_key(tmp_path):
     saved(tmp_path, [1, 0], versions={"torch": 2})
-    with pytest.raises(InputError, match=r"provenance\.versions\.torch: .*restore the file"):
+    with pytest.raises(pe.InputError, match=r"provenance\.versions\.torch: .*restore the file"):
         load_result(tmp_path)

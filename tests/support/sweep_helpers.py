@@ -1,4 +1,4 @@
-"""Checkpoints for sweeps, and a metric that does to its worker what their actions order."""
+"""Checkpoints for sweeps, and a metric that kills, breaks or stalls its worker on certain actions."""
 
 import json
 import os
@@ -16,7 +16,6 @@ from protomotions_eval.workflows.sweep.driver import run_sweep
 from protomotions_eval.workflows.sweep.worker import Worker
 from tests.support.helpers import CONTRACT, JOINTS, WIDTH, mixed_clips
 from tests.support.policy_exports import graph_model
-from tests.support.webhook import hook  # noqa: F401
 
 KILL, RAISE, HANG, MARKED = 11.0, 12.0, 13.0, 0.25
 """Values of a checkpoint's last action. What `MARKED` does depends on the files in the working directory."""
@@ -85,7 +84,7 @@ def all_rows(folder):
 
 
 def stamps(folder):
-    """Changes when a result is written again."""
+    """Returns each summary's inode and time, which change when it is written again."""
     return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in Path(folder).rglob("summary.json")}
 
 

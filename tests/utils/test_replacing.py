@@ -179,6 +179,7 @@ def test_replay_replaces_our_videos_and_no_others(tmp_path, capsys, results, no_
     assert_refused(words, put(tmp_path, "report.html"), capsys)
 
 
+@pytest.mark.slow
 def test_a_second_result_waits_for_the_firsts_videos_and_then_replaces_all(tmp_path, results):
     filming, may_end = threading.Event(), threading.Event()
 
@@ -200,6 +201,7 @@ def test_a_second_result_waits_for_the_firsts_videos_and_then_replaces_all(tmp_p
     assert pe.write_report(tmp_path, results[1]).read_text() == page
 
 
+@pytest.mark.slow
 def test_a_second_result_does_not_come_between_the_files_of_the_first(tmp_path, results, monkeypatch):
     replace, second = Path.replace, threading.Thread(target=pe.save_result, args=(results[1], tmp_path))
 
@@ -230,6 +232,7 @@ def age(folder):
         os.utime(path, (0, time.time() - 2 * 24 * 3600))
 
 
+@pytest.mark.slow
 def test_the_next_writer_removes_a_killed_writers_folder_but_no_live_ones(tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", WRITER, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

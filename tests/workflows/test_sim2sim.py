@@ -24,6 +24,7 @@ from tests.support.policy_writers import mjlab_export
 SIMS = ("mujoco", "warp")
 
 
+@pytest.mark.slow
 def test_it_keeps_each_result_and_lists_the_clips_whose_verdicts_differ(tmp_path, capsys):
     (clips := tmp_path / "clips").mkdir()
     for clip in [swaying(0, 4, name="=[b]close"), swaying(1, 6, rise=9.0), swaying(2, 1)]:
@@ -83,6 +84,7 @@ def test_the_screen_has_one_row_for_a_clip_of_many_repeats(capsys, monkeypatch):
         *((Path, "write_bytes", calls, OSError(errno.ENOSPC, "No space left on device"), 1) for calls in (0, 3, 8)),
     ],
 )
+@pytest.mark.slow
 def test_a_run_cut_short_leaves_the_earlier_one(
     tmp_path, monkeypatch, capsys, owner, step, calls_before, error, status
 ):

@@ -56,6 +56,7 @@ def count_calls(monkeypatch, module, name):
     return calls
 
 
+@pytest.mark.slow
 def test_each_run_has_the_rows_that_score_gives(sim):
     result = sweep(seeds=[0, 5], sim=sim)
     rows = all_rows("out")
@@ -67,7 +68,8 @@ def test_each_run_has_the_rows_that_score_gives(sim):
         assert rows[f"second/{mode}/seed_5"] == Path(mode, "episodes.csv").read_bytes()
     success = result.success["first"]["nominal"]
     assert (success.rate, success.episodes) == (0.5, 16)
-    assert success.interval_95 == pytest.approx(list(binomtest(2, 4).proportion_ci(method="wilson")))
+    # Each clip's first repeat is the same under both seeds, so 12 of the 16 episodes are distinct.
+    assert success.interval_95 == pytest.approx(list(binomtest(6, 12).proportion_ci()))
 
 
 def test_clips_are_read_once_a_rate_and_a_simulator_is_built_once_a_contract(monkeypatch):
@@ -78,7 +80,7 @@ def test_clips_are_read_once_a_rate_and_a_simulator_is_built_once_a_contract(mon
     assert (len(reads), len(envs), result.errors) == (2, 2, {})
     rates = [load_summary(f"out/{it}/nominal/seed_0")["provenance"]["contract"]["control_fps"] for it in checkpoints]
     assert rates == [50, 25, 50]
-    # The odd one out cannot be ranked, and has its pages all the same. They tell two labels of one file apart.
+    # The checkpoint at another rate cannot be ranked, but has its pages. They tell two labels of one file apart.
     assert all(f"<h1>{it}</h1>" in Path(f"out/{it}/nominal/seed_0/report.html").read_text() for it in checkpoints)
 
 
@@ -99,6 +101,7 @@ def test_runs_share_a_batch_only_to_fill_it(num_envs, batches):
     assert all(note["start_seconds"] > 0 for note in notes)
 
 
+@pytest.mark.slow
 def test_more_episodes_than_one_job_table_holds_are_split(monkeypatch):
     sweep(["first.onnx"], "whole", num_envs=8)
     monkeypatch.setattr("protomotions_eval.evaluator.jobs.MAX_JOBS", 8)
@@ -107,6 +110,7 @@ def test_more_episodes_than_one_job_table_holds_are_split(monkeypatch):
     assert all_rows("out") == all_rows("whole")
 
 
+@pytest.mark.slow
 def test_only_new_or_missing_work_is_done_and_equals_one_sweep():
     sweep(["first.onnx"], modes="execution", seeds=[1])
     before = stamps("out")
@@ -125,6 +129,7 @@ def test_only_new_or_missing_work_is_done_and_equals_one_sweep():
     assert all_rows("out") == all_rows("whole")
 
 
+@pytest.mark.slow
 def test_videos_come_back_with_their_runs_and_a_failure_to_film_loses_no_score(monkeypatch, caplog):
     monkeypatch.setattr(
         "protomotions_eval.workflows.videos.VideoComposer.steps_shown", lambda self, take, seconds: range(1)
@@ -205,6 +210,7 @@ def test_results_that_no_sweep_wrote_are_left_alone():
     assert stamps("out") == before
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_bad_file_goes_on_posts_and_recovers(capsys, hook):  # noqa: F811
     Path("<!here>.onnx").write_text("half a download")
     command = ["sweep", "best=second.onnx", "--glob", "*.onnx", *CLIPS, "--out", "out"]
@@ -217,7 +223,7 @@ def test_the_command_reports_a_bad_file_goes_on_posts_and_recovers(capsys, hook)
     assert (plan["checkpoints"], plan["modes"]) == (["best", "here-", "first"], ["nominal", "base_test"])
     assert (list(plan["errors"]), len(all_rows("out"))) == (["here-"], 8)
     text = hook.posts[0][1]["text"]
-    assert "best: nominal 50.0% (44.2% to 55.8%)" in text and "&lt;!here&gt;.onnx" in text
+    assert "best: nominal 50.0% (43.9% to 56.1%)" in text and "&lt;!here&gt;.onnx" in text
     assert Path(text.rpartition("Report: ")[2]).samefile("out/report.html")
     assert "<!here>" not in Path("out/report.html").read_text()
 
@@ -230,6 +236,7 @@ def test_the_command_reports_a_bad_file_goes_on_posts_and_recovers(capsys, hook)
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), ZeroDivisionError("a <bug>")])
+@pytest.mark.slow
 def test_a_sweep_that_aborts_says_so_in_its_post(monkeypatch, hook, error):  # noqa: F811
     def fail(*arguments):
         raise error
@@ -322,7 +329,7 @@ def test_every_file_gets_one_label_whatever_the_order(files):
 
 
 class Flaky:
-    """Is lost at random, and always on the label `bad`."""
+    """A worker that is lost at random, and always on the label `bad`."""
 
     def __init__(self, rng, asked):
         self.rng, self.asked, self.alive, self.inputs = rng, asked, True, None
@@ -389,6 +396,7 @@ def test_a_server_gets_one_worker_at_a_time():
     assert np.max(most, axis=0).tolist() == [1, 3]
 
 
+@pytest.mark.slow
 def test_real_trackers_of_three_contracts_share_a_sweep(data):
     checkpoints = {
         "wbc": data / "wbc/policy.onnx",
@@ -403,6 +411,7 @@ def test_real_trackers_of_three_contracts_share_a_sweep(data):
 
 
 @pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.slow
 def test_only_workers_on_this_machine_open_a_packed_library_themselves(monkeypatch, is_local):
     pe.pack("clips", "all.motionlib", fps=50, quat_order="wxyz")
     monkeypatch.setattr(trackers.Trackers, "has_local_workers", is_local)

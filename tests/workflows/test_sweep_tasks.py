@@ -17,6 +17,8 @@ from tests.support.helpers import mixed_clips
 from tests.support.remote_helpers import arena_server, serving
 from tests.support.sweep_helpers import InlineWorker, all_rows, stamps, write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"sim": "mujoco", "episodes": 2, "max_steps": 6, "media": False}
 STAND = [0, 0, 0.76, 1, 0, 0, 1, 0, 0] + [0] * 31
 
@@ -54,10 +56,10 @@ def test_modes_are_added_and_another_tracker_task_or_kind_is_refused(inline):
     result = run_sweep(config="sweep.yaml", out="out", modes="base_test,execution", **SMALL)
     assert (result.num_kept, result.num_scored, len(set(all_rows("out").values()))) == (1, 1, 2)
     before, other = stamps("out"), write_checkpoint("other.onnx")
-    for change, problem in [({"tracker": other}, "another tracker"), ({"task": "navigate"}, "task touch and not")]:
+    for change, problem in [({"tracker": other}, "tracker is"), ({"task": "navigate"}, "task is navigate for")]:
         with pytest.raises(pe.InputError, match=problem):
             run_sweep(config="sweep.yaml", out="out", **SMALL | change)
-    with pytest.raises(pe.InputError, match="this sweep and .*that run"):
+    with pytest.raises(pe.InputError, match="for that run"):
         run_sweep(other, mixed_clips(1), out="out", sim="mujoco")
     assert stamps("out") == before
 

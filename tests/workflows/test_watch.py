@@ -60,7 +60,7 @@ def save_model(run, iteration, bias=0.0):
 
 
 def once(run, motions=None, **settings):
-    """The board, and the names of the checkpoints that were scored this time."""
+    """Returns the board, and the names of the checkpoints that were scored this time."""
     names = []
     settings = {"sim": "mujoco", "on_scored": lambda scored, _: names.append(scored.checkpoint)} | settings
     return watch(run, motions, once=True, interval=0, **settings), names
@@ -86,6 +86,7 @@ def nothing():
     pass
 
 
+@pytest.mark.slow
 def test_each_checkpoint_gets_the_result_of_score_and_the_best_is_kept(run, tmp_path, capsys):
     files = {it: save_model(run, it, bias) for it, bias in {1000: 1.0, 50: 2.0, 200: 0.0}.items()}
     save_onnx(run / "run.onnx", network())
@@ -105,6 +106,7 @@ def test_each_checkpoint_gets_the_result_of_score_and_the_best_is_kept(run, tmp_
     assert pe.load_policy(copy, copy.with_name("contract.yaml")).contract == pe.load_policy(files[200]).contract
 
 
+@pytest.mark.slow
 def test_a_restart_scores_only_what_is_new_and_a_late_checkpoint_takes_its_place_on_the_curve(run):
     save_model(run, 10), save_model(run, 30)
     assert once(run)[1] == ["model_10.pt", "model_30.pt"]
@@ -119,6 +121,7 @@ def test_a_restart_scores_only_what_is_new_and_a_late_checkpoint_takes_its_place
     assert (after[:2], after[2][1] > before[2][1]) == (before[:2], True)
 
 
+@pytest.mark.slow
 def test_a_kill_costs_one_checkpoint_and_doubles_no_point(run):
     for iteration in (1, 2, 3):
         save_model(run, iteration)
@@ -145,6 +148,7 @@ def test_a_file_is_not_read_while_it_grows_and_one_that_stalls_is_tried_again(ru
     assert events == [10, 500, 900, "broken", None, "scored"]
 
 
+@pytest.mark.slow
 def test_it_says_that_it_waits_and_names_the_best_on_ctrl_c(run, monkeypatch, capsys, caplog):
     between_looks(monkeypatch, lambda: (save_model(run, 1), save_model(run, 2, bias=1.0)), nothing)
     assert main(["watch", str(run), "--sim", "mujoco"]) == 130
@@ -182,6 +186,7 @@ def test_broken_checkpoints_are_named_and_the_rest_go_on(run, capsys):
     assert curve(run / "watch", "eval/non_finite/failure_rate") == [(2, 0), (3, 1)]
 
 
+@pytest.mark.slow
 def test_our_checkpoint_that_is_overwritten_in_place_is_scored_at_each_epoch(tmp_path, monkeypatch):
     shipped, clips = Checkpoint.read(SHIPPED_TRACKER), pe.MotionLib([dancing(seconds=0.1)], 50.0)
 
@@ -197,6 +202,7 @@ def test_our_checkpoint_that_is_overwritten_in_place_is_scored_at_each_epoch(tmp
     assert len(json.loads((tmp_path / "watch/watch.json").read_text())["scored"]) == 2
 
 
+@pytest.mark.slow
 def test_an_export_without_a_number_counts_up_even_if_only_its_external_weights_change(run):
     file, graphs = run / "exported/policy.onnx", []
     for gain in (1.0, 2.0):
@@ -217,6 +223,7 @@ def test_the_iteration_in_a_name(name, iteration):
     assert iteration_of(Path(name, f"{name}.onnx"), mlp_policy()) is None
 
 
+@pytest.mark.slow
 def test_scores_of_other_clips_or_settings_are_not_mixed_in(run, tmp_path):
     save_model(run, 1)
     once(run)
@@ -236,6 +243,7 @@ def test_scores_of_other_clips_or_settings_are_not_mixed_in(run, tmp_path):
     assert once(run, tmp_path / "other.npz", out=tmp_path / "other")[1] == ["model_1.pt"]
 
 
+@pytest.mark.slow
 def test_one_simulator_serves_all_checkpoints_and_nothing_piles_up(run):
     for iteration in range(4):
         save_model(run, iteration, bias=0.1 * iteration)
@@ -277,6 +285,7 @@ def test_bad_input_is_refused_with_its_fix(run, tmp_path):
         once(run, out=tmp_path / "fresh")
 
 
+@pytest.mark.slow
 def test_scores_from_before_and_after_a_change_of_the_runs_contract_are_not_ranked_together(run):
     def change_the_gains():
         env = mjlab_env()
