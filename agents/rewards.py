@@ -26,7 +26,7 @@ wp.set_module_options({"enable_backward": False})
 
 @wp.struct
 class _Weights:
-    """`RewardWeights`, per control step."""
+    """The `RewardWeights`, per control step instead of per second."""
 
     anchor_pos: float
     anchor_rot: float
@@ -41,7 +41,7 @@ class _Weights:
 
 
 def bind_reward(env: TrackingEnv, weights: RewardWeights, reward: torch.Tensor) -> Callable[[], None]:
-    """A launch that writes `reward` [envs] for the step that was just taken."""
+    """Returns a launch that writes `reward` [envs] for the step that was just taken."""
     per_step = pack(_Weights, **{name: weight / env.contract.control_fps for name, weight in weights})
     limits = floats(env.robot.model.jnt_range[1:], env.device)
     return bind(_reward, env.num_envs, env.device, per_step, env.layout, limits, env.arrays, reward)

@@ -29,9 +29,9 @@ def isaaclab():
     return "isaaclab"
 
 
-@pytest.fixture(autouse=True)
-def free_recordings(monkeypatch):
-    """The tests' clips are too short to repay a move to a smaller batch on a GPU, and moves need testing."""
+@pytest.fixture
+def always_shrink(monkeypatch):
+    """Makes a GPU move to a smaller batch whenever the jobs fit one. The tests' clips are too short to repay a move."""
     monkeypatch.setattr("protomotions_eval.evaluator.scheduler._RECORDING", 0)
 
 

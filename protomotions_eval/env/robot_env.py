@@ -44,7 +44,7 @@ class RobotEnv(Stateful, EvalEnv):
         edit_model: Turns the robot's model, with the contract's gains, into the one to simulate.
 
     Attributes:
-        state: The robots and their references. `arrays` is the same memory as Warp sees it.
+        state: The robots and their references, as views of the simulator's tensors. `arrays` is the same for Warp.
         varied: int32 [envs], each env's index in `ranges`. Change an env's entry only just before its reset.
         start_nudges: [envs], rad. An env's next reset moves each joint by up to this much, and sets the entry to 0.
     """
@@ -90,12 +90,15 @@ class RobotEnv(Stateful, EvalEnv):
         self.num_envs, self.room, self.episode_keys = sim.num_envs, sim.room, episode_keys
         envs = sim.num_envs
         body_pose = torch.zeros(envs, len(self.body_names), 7, device=device)
+        # The robot's coordinates come first. Those of any other body in the world start from the model's rest pose.
+        nq, nv = self.robot.model.nq, self.robot.model.nv
+        self._start_qpos, self._start_qvel = floats(sim.model.qpos0, device).repeat(envs, 1), torch.zeros_like(sim.qvel)
         self.state = state = TrackingState(
-            qpos=sim.qpos,
-            qvel=sim.qvel,
+            qpos=sim.qpos[:, :nq],
+            qvel=sim.qvel[:, :nv],
             body_pose=body_pose,
-            ref_qpos=torch.zeros_like(sim.qpos),
-            ref_qvel=torch.zeros_like(sim.qvel),
+            ref_qpos=self._start_qpos[:, :nq],
+            ref_qvel=self._start_qvel[:, :nv],
             ref_body_pose=torch.zeros_like(body_pose),
             action=torch.zeros_like(sim.targets),
             previous_action=torch.zeros_like(sim.targets),
@@ -109,8 +112,8 @@ class RobotEnv(Stateful, EvalEnv):
 
         rates = self.contract.control_fps, sim.model.opt.timestep
         self._randomizer = randomizer = make_randomizer(self.ranges, *rates, self.varied, episode_keys)
-        self._push = bind(push, envs, device, randomizer, state.age, sim.qvel)
-        varied_at_start = sim.qpos, sim.qvel, sim.physics
+        self._push = bind(push, envs, device, randomizer, state.age, state.qvel)
+        varied_at_start = state.qpos, state.qvel, sim.physics
         self._vary_start = bind(vary_start, envs, device, randomizer, selected, self.start_nudges, *varied_at_start)
         self._look_up = bind(reference.look_up, envs, device, *cursor, 0, selected, arrays)
         self._pose_bodies = bind(kinematics.pose_reference_and_robot, (2, envs), device, tree, selected, arrays)
@@ -144,9 +147,9 @@ class RobotEnv(Stateful, EvalEnv):
         """Puts the robots in `mask` [envs] on their references, `lift` metres up, under newly drawn conditions."""
         self._selected.copy_(mask)
         self._look_up()
-        qpos = self.state.ref_qpos.clone()
+        qpos = self._start_qpos.clone()
         qpos[:, 2] += lift
-        self.sim.reset(mask, qpos, self.state.ref_qvel)
+        self.sim.reset(mask, qpos, self._start_qvel)
         self._vary_start()
         self.state.action.masked_fill_(mask[:, None], 0)
         self.state.previous_action.masked_fill_(mask[:, None], 0)

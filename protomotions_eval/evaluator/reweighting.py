@@ -124,7 +124,7 @@ class Reweighter:
 def _excluded(clips: Sequence[ClipInfo], items: tuple[str, ...]) -> np.ndarray:
     selection = Selection(None, names_from([_newest_failures(item) for item in items]))
     selection.check_against({name for clip in clips for name in (clip.name, *clip.aliases)})
-    return np.array([not selection.admits(clip.name, *clip.aliases) for clip in clips])
+    return np.array([not selection.includes(clip.name, *clip.aliases) for clip in clips])
 
 
 def _newest_failures(item: str) -> str:

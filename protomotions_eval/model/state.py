@@ -7,11 +7,11 @@ import warp as wp
 
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
 
-# The bits of `Simulator.faults`.
+# The fault bits that a simulator or an env reports.
 NON_FINITE = 1
 """The world met NaN or blew up."""
 CONSTRAINT_OVERFLOW = 2
-"""The world had more constraints than room, and lost some."""
+"""The world had more constraints than its buffer holds, and lost some."""
 CONTACT_OVERFLOW = 4
 """The pool of contacts that all worlds share was full, so any of them may have lost some."""
 OVERFLOW = CONSTRAINT_OVERFLOW | CONTACT_OVERFLOW

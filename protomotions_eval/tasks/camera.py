@@ -28,7 +28,7 @@ _FOR_SHOW = {"group": 0, "contype": 0, "conaffinity": 0}
 _TILE_CONTRAST = 0.88
 _NEAR, _FAR = 0.02, 100.0  # m
 _SKY = (0.3, 0.32, 0.36)
-_SPECK = 1e-6  # m. A look that is not in use shrinks to this, inside the one that is.
+_HIDDEN_SIZE = 1e-6  # m. A look that is not in use shrinks to this, inside the one that is.
 _PIXELS_AT_ONCE = {"cuda": 2**26, "cpu": 2**20}
 _MAX_WORLDS = 1024
 _GAUGE_HEIGHT = 48
@@ -44,7 +44,7 @@ class Light(NamedTuple):
 
 
 def _light(gains: Vector = (1.0, 1.0, 1.0), tilt: float = _TILT, azimuth: float = _AZIMUTH) -> Light:
-    """At any tilt, the floor gets as much sun."""
+    """Returns a light that gives the floor the same brightness at any tilt."""
     sun = _SUN * math.cos(math.radians(_TILT)) / math.cos(math.radians(tilt))
     tilt, azimuth = math.radians(tilt), math.radians(azimuth)
     rays = -math.sin(tilt) * math.cos(azimuth), -math.sin(tilt) * math.sin(azimuth), -math.cos(tilt)
@@ -56,7 +56,7 @@ NOMINAL_LIGHT = _light()
 
 
 def draw_light(kind: Lighting, stage: Stage) -> Light:
-    """Logs its draws on the stage."""
+    """Draws a light of this kind, and logs the draws on the stage."""
 
     def draw(name: str, low: float, high: float) -> float:
         stage.draws[name] = value = low + stage.quantile(name) * (high - low)
@@ -87,7 +87,7 @@ def floor_material(floor: str) -> str:
 
 
 def physics_model(task: Task, tuned: mujoco.MjModel) -> mujoco.MjModel:
-    """The robot with the servos of `tuned`, among the props. Only solid ones have a geom."""
+    """Returns the model to simulate: the robot with the servos of `tuned`, and the props. Only solid props collide."""
     spec = task.embodiment.robot.spec()
     for prop in task.scene.props.values():
         body = spec.worldbody.add_body(mocap=True, pos=PARKED)
@@ -99,7 +99,7 @@ def physics_model(task: Task, tuned: mujoco.MjModel) -> mujoco.MjModel:
 
 
 def head_model(task: Task) -> mujoco.MjModel:
-    """The robot keeps the shapes of its MJCF, so that a change to its looks in videos changes no score."""
+    """Returns the model that the head camera draws. It has the MJCF's own shapes, so videos' looks change no score."""
     robot, camera = task.embodiment.robot, task.embodiment.camera
     spec = robot.spec()
     robot.body_index(camera.body)
@@ -108,7 +108,7 @@ def head_model(task: Task) -> mujoco.MjModel:
 
 
 def overhead_model(task: Task, centre: np.ndarray, radius: float) -> mujoco.MjModel:
-    """Seen from above the robot's right shoulder, with this ball in view."""
+    """Returns a model whose camera sees a sphere of this centre and radius, from above the robot's right shoulder."""
     spec, pitch, heading, fovy = dressed(task.embodiment.robot), 50.0, 55.0, 40.0
     forward = Rotation.from_euler("yz", [pitch, heading], degrees=True).apply([1, 0, 0])
     position = centre - forward * radius / np.sin(np.radians(fovy / 2))
@@ -122,7 +122,7 @@ def _add_camera(body: mujoco.MjsBody, position: Vector, pitch: float, fovy: floa
 
 
 def _with_scene(spec: mujoco.MjSpec, task: Task) -> mujoco.MjModel:
-    """Every look of every prop, every floor as a material, and one light in place of the file's own."""
+    """Compiles the spec with every look of every prop, every floor as a material, and a single light."""
     for name, prop in task.scene.props.items():
         body = spec.worldbody.add_body(mocap=True, pos=PARKED)
         for label, look in prop.looks.items():
@@ -139,7 +139,7 @@ def _with_scene(spec: mujoco.MjSpec, task: Task) -> mujoco.MjModel:
         material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = FLOOR
     for geom in spec.worldbody.geoms:
         if geom.type == mujoco.mjtGeom.mjGEOM_PLANE:
-            geom.group = 5  # Not drawn.
+            geom.group = 5  # This group is not drawn.
     ground = {"type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1], "rgba": [0.5, 0.5, 0.5, 1]}
     spec.worldbody.add_geom(name=FLOOR, material=material.name, **ground, **_FOR_SHOW)
 
@@ -178,7 +178,7 @@ class SceneState(NamedTuple):
 
 
 class Camera:
-    """Draws any number of poses through a model of `models`, each in its own scenery."""
+    """Draws any number of poses through a model's camera, each in its own scene."""
 
     def __init__(self, model: mujoco.MjModel, scene: Scene, size: tuple[int, int], device: torch.device) -> None:
         self.size, self.device, self._model, self._scene = size, device, model, scene
@@ -195,12 +195,12 @@ class Camera:
         self._floor = model.geom(FLOOR).id
         self._floor_materials = ints([model.material(floor_material(name)).id for name in scene.floors], device)
 
-    def draw(self, qpos: torch.Tensor, scenery: SceneState) -> torch.Tensor:
-        """uint8 [poses, height, width, 3], RGB."""
-        if scenery.balanced.any():
-            scenery = self._balance(qpos, scenery)
+    def draw(self, qpos: torch.Tensor, scenes: SceneState) -> torch.Tensor:
+        """Returns uint8 RGB images [poses, height, width, 3]."""
+        if scenes.balanced.any():
+            scenes = self._balance(qpos, scenes)
         blocks = [slice(start, start + self.batch) for start in range(0, len(qpos), self.batch)]
-        images = [self._draw_block(qpos[block], scenery.rows(block)) for block in blocks]
+        images = [self._draw_block(qpos[block], scenes.rows(block)) for block in blocks]
         return images[0] if len(images) == 1 else torch.cat(images)
 
     @cached_property
@@ -208,27 +208,27 @@ class Camera:
         width = max(round(_GAUGE_HEIGHT * self.size[1] / self.size[0]), 1)
         return Camera(self._model, self._scene, (_GAUGE_HEIGHT, width), self.device)
 
-    def _balance(self, qpos: torch.Tensor, scenery: SceneState) -> SceneState:
-        """Shadows enter and leave the view. This measures by how much on small pictures, and makes up for it."""
-        rows = scenery.balanced.nonzero()[:, 0]
-        own = scenery._replace(balanced=torch.zeros_like(scenery.balanced)).rows(rows)
+    def _balance(self, qpos: torch.Tensor, scenes: SceneState) -> SceneState:
+        """Corrects the light for shadows that enter or leave the view, which it measures on small pictures."""
+        rows = scenes.balanced.nonzero()[:, 0]
+        own = scenes._replace(balanced=torch.zeros_like(scenes.balanced)).rows(rows)
         nominal = own._replace(light=floats(NOMINAL_LIGHT, self.device).expand_as(own.light))
         wanted, found = (brightness(self._gauge.draw(qpos[rows], lit)).clip(1 / 255) for lit in (nominal, own))
-        light = scenery.light.clone()
+        light = scenes.light.clone()
         light[rows, 1:] *= floats(wanted / found, self.device)[:, None, None]
-        return scenery._replace(light=light)
+        return scenes._replace(light=light)
 
-    def _draw_block(self, qpos: torch.Tensor, scenery: SceneState) -> torch.Tensor:
+    def _draw_block(self, qpos: torch.Tensor, scenes: SceneState) -> torch.Tensor:
         fields, count = self._renderer.fields, len(qpos)
-        shown = scenery.looks[:, self._geom_props] == self._geom_looks
-        fields["geom_size"][:count, self._geoms] = torch.where(shown[..., None], self._sizes, _SPECK)
-        fields["geom_matid"][:count, self._floor] = self._floor_materials[scenery.floor]
-        for name, values in zip(_LIGHT_FIELDS, scenery.light.unbind(1), strict=True):
+        shown = scenes.looks[:, self._geom_props] == self._geom_looks
+        fields["geom_size"][:count, self._geoms] = torch.where(shown[..., None], self._sizes, _HIDDEN_SIZE)
+        fields["geom_matid"][:count, self._floor] = self._floor_materials[scenes.floor]
+        for name, values in zip(_LIGHT_FIELDS, scenes.light.unbind(1), strict=True):
             fields[name][:count, 0] = values
-        return self._renderer.render(qpos, scenery.prop_pos, scenery.prop_quat)
+        return self._renderer.render(qpos, scenes.prop_pos, scenes.prop_quat)
 
 
 def brightness(images: torch.Tensor) -> np.ndarray:
-    """[...], the mean luma from 0 to 1 of uint8 images [..., height, width, 3]. The sums are exact."""
+    """Returns the mean luma [...], from 0 to 1, of uint8 images [..., height, width, 3]. The sums are exact."""
     means = images.sum(dim=(-3, -2)).cpu().numpy() / (255 * images.shape[-3] * images.shape[-2])
     return (means * _LUMA).sum(axis=-1)

@@ -27,12 +27,12 @@ _OBSERVATIONS = (
     ),
     Term(name="projected_gravity", history=_HISTORY),
 )
-# From the metadata of LeRobot's export, whose lists are in MuJoCo's joint order, to a contract's keys.
+# Maps the metadata of LeRobot's export, whose lists are in MuJoCo's joint order, to a contract's keys.
 _SETTINGS = {"default_angles": "default_joint_pos", "action_scale": "action_scale", "kp": "stiffness", "kd": "damping"}
 
 
 class _TokenFirst(nn.Module):
-    """Its context is the token, which the rollout writes before each step."""
+    """Feeds a decoder the token and then the observation. The token arrives as the policy's context."""
 
     context_size, noise_size = LATENT_SIZE, 0
 
@@ -48,7 +48,7 @@ class _TokenFirst(nn.Module):
 
 
 def load_decoder(path: Path, contract: Path | None, robot: Robot) -> Policy:
-    """Pose, scales and gains come from the file's metadata, and a contract file without `observations` amends them."""
+    """Opens a decoder. Pose, scales and gains come from its metadata, which a partial contract file can amend."""
     path = user_path(path)
     with error_context(path):
         model, joints = load_model(path), len(robot.joint_names)

@@ -142,7 +142,7 @@ class ChunkQueue(Stateful):
         self.cursor = Cursor(library, clips, self._current)
 
     def clear(self, mask: torch.Tensor) -> None:
-        """Sets the reference of the envs in `mask` [envs] to the start pose. Their actions stay until the next chunk."""
+        """Gives the envs in `mask` [envs] the start pose as their reference. Their actions stay readable."""
         self.frames[:, :2] = torch.where(mask[:, None, None], self._start_qpos, self.frames[:, :2])
         self.due.masked_fill_(mask, 0)
         self._last.masked_fill_(mask, 1)

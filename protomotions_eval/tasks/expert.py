@@ -14,15 +14,15 @@ from protomotions_eval.tasks.task import Embodiment, Task, World
 
 CHUNK_STEPS = 20
 
-_PERIOD, _SETTING_OFF = 0.96, 0.6  # s
+_PERIOD, _START_SECONDS = 0.96, 0.6  # s
 _KNEE, _KNEE_LIFT, _HIP_AT_REST, _SWAY = 0.42, 0.5, -0.2, 0.06  # rad
-# At a pace of 1.
+# The next values are those of a pace of 1.
 _SPEED = 0.75  # m/s
 _LEAN, _HIP_BACK, _TOES_UP, _HIP_SWING, _ARM_SWING = 0.1, 0.23, 0.06, 0.33, 0.2  # rad
 
 
 class Expert(ChunkPolicy):
-    """Plans reference poses from the true state. It keeps no memory, and nothing is drawn for it."""
+    """A scripted policy that plans reference poses from the true state. It has no memory and gets no images."""
 
     source = "expert"
     repeatable = True
@@ -40,17 +40,17 @@ class Expert(ChunkPolicy):
 
     @abstractmethod
     def plan(self, world: World) -> np.ndarray:
-        """[envs, steps, nq], the frames that follow `world.state.ref_qpos`. The world's tensors are on the CPU."""
+        """Returns the frames [envs, steps, nq] after `world.state.ref_qpos`. The world's tensors are on the CPU."""
 
 
 def ease(share: np.ndarray) -> np.ndarray:
-    """From 0 to 1 as `share` goes from 0 to 1, with no jump in speed."""
+    """Rises from 0 to 1 as `share` does, with no jump in speed."""
     share = share.clip(0, 1)
     return share * share * (3 - 2 * share)
 
 
 def walk(embodiment: Embodiment, steps: np.ndarray, pace: np.ndarray) -> np.ndarray:
-    """The frames [..., nq] of these steps [...] of a walk along x that sets off from the start pose.
+    """Returns the frames [..., nq] of these steps [...] of a walk along x that sets off from the start pose.
 
     In place of the root's x, a frame has its move since the last one. A pace of 0 marks time.
     """
@@ -70,11 +70,11 @@ def walk(embodiment: Embodiment, steps: np.ndarray, pace: np.ndarray) -> np.ndar
         }
         for joint, angle in angles.items():
             frames[..., ROOT_QPOS + embodiment.robot.joint_names.index(f"{side}_{joint}_joint")] = angle
-    setting_off = ease(time / _SETTING_OFF)[..., None]
+    setting_off = ease(time / _START_SECONDS)[..., None]
     frames[..., ROOT_QPOS:] += (1 - setting_off) * (start - frames)[..., ROOT_QPOS:]
     return frames
 
 
 def pace_of(frames: np.ndarray) -> np.ndarray:
-    """[frames], the pace that made each of these frames [frames, nq], whichever way it has been turned since."""
+    """Recovers the pace [frames] with which `walk` made each of these frames [frames, nq], whatever their heading."""
     return -np.arcsin(root_rotation(frames).as_matrix()[:, 2, 0]) / _LEAN

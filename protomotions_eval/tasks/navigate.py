@@ -28,7 +28,7 @@ def _arrange(stage: Stage) -> None:
     for box, aside in _OBSTACLES.items():
         stage.put(box, (share * x, share * y + offset + aside, _BOX[2]), heading)
     for i, decoy in enumerate(_DECOYS if stage.mode.distractors else (), start=1):
-        # Evenly spaced around the zone's own range, so that no zone's place gives it away.
+        # Evenly spaced around the zone's own range, so that position does not reveal which zone is the goal.
         stage.put(decoy, (x, (y + _ASIDE + 2 * _ASIDE * i / 3) % (2 * _ASIDE) - _ASIDE, 0))
 
 
@@ -37,9 +37,9 @@ def _distance(world: World) -> torch.Tensor:
     return torch.maximum(left, right) - _RADIUS
 
 
-_BERTH = 0.75  # m from the centre of a box.
+_CLEARANCE = 0.75  # m from the centre of a box.
 _TURN_GAIN, _MAX_TURN = 2.0, 1.0  # 1/s, rad/s
-_PATIENCE = 0.4  # The share of its lag behind the reference's heading that a tracker is trusted to make up.
+_LAG_SHARE = 0.4  # The share of its lag behind the reference's heading that a tracker is trusted to make up.
 _MAX_SPEED, _BRAKING = 0.7, 0.7  # m/s, and m/s for each metre that is left.
 _PACE_GAIN, _PACES = 0.6, (-0.2, 1.2)  # Per chunk, for each m/s that the robot is too slow.
 
@@ -55,7 +55,7 @@ class NavigateExpert(Expert):
         heading, ahead = heading_of(qpos), np.arange(1, CHUNK_STEPS + 1)
         error = _wrapped(self._course(world) - heading)
         lag = _wrapped(heading_of(last) - heading)
-        turn = (_TURN_GAIN * (error - _PATIENCE * lag)).clip(-_MAX_TURN, _MAX_TURN)
+        turn = (_TURN_GAIN * (error - _LAG_SHARE * lag)).clip(-_MAX_TURN, _MAX_TURN)
         headings = heading_of(last)[:, None] + turn[:, None] * ahead / FPS
 
         way_left = np.linalg.norm(world.prop("zone").numpy()[:, :2] - qpos[:, :2], axis=1)
@@ -74,7 +74,7 @@ class NavigateExpert(Expert):
         root = world.state.qpos[:, :2].numpy().astype(np.float64)
         to_zone, to_box = (world.prop(name)[:, :2].numpy() - root for name in ("zone", "box"))
         course, bearing = (np.arctan2(way[:, 1], way[:, 0]) for way in (to_zone, to_box))
-        clearance = np.arcsin(np.minimum(_BERTH / np.linalg.norm(to_box, axis=1), 1))
+        clearance = np.arcsin(np.minimum(_CLEARANCE / np.linalg.norm(to_box, axis=1), 1))
         # The side is the one that was shorter from the start, so that swaying cannot change it.
         zone, box = world.prop("zone").numpy(), world.prop("box").numpy()
         side = np.where(box[:, 0] * zone[:, 1] > box[:, 1] * zone[:, 0], 1, -1)

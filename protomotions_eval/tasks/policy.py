@@ -16,13 +16,13 @@ STATE_SIZE = 64
 
 
 def check_action_width(width: int) -> None:
-    """For a policy that is written for HumanoidArena's G1."""
+    """Refuses an action width that HumanoidArena's G1 does not take."""
     if width not in (40, 64, 66):
         raise InputError(f"its action has {width} numbers; a task takes 40 (semantic_v3), or 64 or 66 (latent64)")
 
 
 class Sight(NamedTuple):
-    """What the envs that need a new chunk see, a row each."""
+    """What a camera policy is given, with a row for each env that needs a new chunk."""
 
     slots: Sequence[int]
     """Each row's place in the policy's memory, below `max_envs`. An episode keeps its slot."""
@@ -32,11 +32,11 @@ class Sight(NamedTuple):
     """[rows, STATE_SIZE], in HumanoidArena's layout."""
     instruction: str
     world: "World | None" = None
-    """The simulator's own state, for a `privileged` policy alone."""
+    """The simulator's true state. Only a `privileged` policy gets it."""
 
 
 class ChunkPolicy(ABC):
-    """A policy that raises has made an error, which ends the run. It is never counted as a failed episode.
+    """A camera policy. An exception from it ends the run, and is never counted as a failed episode.
 
     Attributes:
         source: The file or URL, for the result.
@@ -44,7 +44,7 @@ class ChunkPolicy(ABC):
         image_size: The height and width that it wants. None: any.
         max_envs: The most episodes that it can follow at once. None: any number.
         repeatable: Whether a row's chunk depends, to the bit, on nothing but that episode's sights and seed.
-        uses_camera: False: nothing is drawn for it, and its images are black.
+        uses_camera: If False, nothing is drawn for it and its images are black.
         privileged: Whether it reads `Sight.world`, as a scripted expert does. Results say so.
     """
 
@@ -57,8 +57,8 @@ class ChunkPolicy(ABC):
     privileged: bool = False
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:  # noqa: B027
-        """These slots start new episodes, with these seeds."""
+        """Is told that these slots start new episodes, with these seeds."""
 
     @abstractmethod
     def predict(self, sight: Sight) -> torch.Tensor:
-        """[rows, steps, 40] in the `semantic_v3` layout, or [rows, steps, 64 or 66] for a decoder. On any device."""
+        """Returns chunks on any device: [rows, steps, 40] as `semantic_v3`, or [rows, steps, 64 or 66] for a decoder."""

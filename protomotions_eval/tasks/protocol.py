@@ -1,4 +1,4 @@
-"""HumanoidArena's numbers: the state that a camera policy sees, its `semantic_v3` action, and an episode's seed.
+"""HumanoidArena's layouts: the state that a camera policy sees, its `semantic_v3` action, and an episode's seed.
 
 Joints are in Isaac Lab's order, and headings are counted from the episode's first. Poses are MuJoCo's `qpos`.
 """
@@ -13,7 +13,7 @@ from motion_lib.semantic_v3 import JOINT_PREFIX, ROOT_NAMES, decode_root
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, Skeleton
 
 FPS = 50.0
-"""Actions a second."""
+"""The number of actions a second."""
 LATENT_SIZE = 64
 HANDS = ("left", "right")
 
@@ -21,7 +21,7 @@ _JOINTS = slice(len(ROOT_NAMES), -len(HANDS))  # The columns of an action betwee
 
 
 def episode_digest(task: str, seed: int, repeat: int) -> str:
-    """An episode's identity. Neither the policy nor the mode is part of it, so episodes pair across both."""
+    """Returns an episode's hash. Neither the policy nor the mode is part of it, so episodes pair across both."""
     return hashlib.sha256(f"{task}|{seed}|{repeat}".encode()).hexdigest()
 
 
@@ -43,13 +43,13 @@ def action_names(robot: Skeleton) -> list[str]:
 
 
 def heading_of(qpos: np.ndarray) -> np.ndarray:
-    """[...], the angle about z of the root's forward axis, for poses [..., nq]."""
+    """Returns the angle [...] about z of the root's forward axis, for poses [..., nq]."""
     forward = _matrices(qpos)[..., 0]
     return np.arctan2(forward[..., 1], forward[..., 0])
 
 
 def encode_states(robot: Skeleton, qpos: np.ndarray, qvel: np.ndarray, start_heading: float = 0.0) -> np.ndarray:
-    """float32 [..., 6 + 2 x joints]: the root's rot6d, the joint angles and the joint speeds."""
+    """Returns float32 [..., 6 + 2 x joints]: the root's rot6d, the joint angles and the joint speeds."""
     order = _isaac_order(robot)
     parts = _rot6d(_matrices(qpos), start_heading), qpos[..., ROOT_QPOS + order], qvel[..., ROOT_QVEL + order]
     return np.concatenate(parts, axis=-1, dtype=np.float32)
@@ -64,7 +64,7 @@ def encode_actions(robot: Skeleton, qpos: np.ndarray, previous: np.ndarray | Non
     before = qpos[..., :1, :3] if previous is None else previous[..., None, :3]
     matrices, moves = _matrices(qpos), np.diff(qpos[..., :3].astype(np.float64), axis=-2, prepend=before)
     parts = (
-        (matrices * moves[..., None]).sum(axis=-2)[..., :2],  # In the frame of the root that has moved.
+        (matrices * moves[..., None]).sum(axis=-2)[..., :2],  # The move is given in the root's frame after it.
         qpos[..., 2:3],
         _rot6d(matrices),
         qpos[..., ROOT_QPOS + _isaac_order(robot)],
@@ -101,7 +101,7 @@ def _matrices(qpos: np.ndarray) -> np.ndarray:
 
 
 def _rot6d(matrices: np.ndarray, start_heading: float = 0.0) -> np.ndarray:
-    """The first two columns, row by row."""
+    """Returns the first two columns of each rotation matrix, row by row."""
     x, y, z = (matrices[..., row, :2] for row in range(3))
     cosine, sine = np.cos(start_heading), np.sin(start_heading)
     return np.concatenate([cosine * x + sine * y, cosine * y - sine * x, z], axis=-1)

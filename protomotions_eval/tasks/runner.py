@@ -131,7 +131,7 @@ class ChunkPolicyRunner:
         def fetch(i: int) -> Episode:
             poses = recorder.rows[rows[i], : lengths[i]].cpu().numpy().copy()
             actions = env.queue.actions[rows[i], : lengths[i], : self.width].cpu().numpy().copy()
-            qpos, qvel = np.split(poses, [env.sim.model.nq], axis=1)
+            qpos, qvel = np.split(poses, [env.robot.model.nq], axis=1)
             return Episode(int(jobs[i]), failures[i], qpos, qvel, actions, self)
 
         for i in np.flatnonzero(table.read("overflow", jobs) == 0).tolist():  # The others will be played again.

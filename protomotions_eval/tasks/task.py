@@ -34,7 +34,7 @@ TASK_MODES: dict[str, dict[str, Any]] = {
 Vector = tuple[float, float, float]
 
 PARKED = (0.0, 0.0, -3.0)
-"""Where a prop stays that an episode does not use: under the floor."""
+"""The position, under the floor, of a prop that an episode does not use."""
 
 MAX_SECONDS = 120.0
 
@@ -61,11 +61,11 @@ class TaskMode(Mode):
     spread: float = Field(1.0, ge=0, le=10)
     """A factor on the width of every placement range, about its middle."""
     lighting: Annotated[tuple[Lighting, ...], CommaSeparated] = Field(("nominal",), min_length=1)
-    """Episodes take these in turn."""
+    """The kinds of light, which episodes take in turn."""
     restyle: bool = False
     """Whether props and the floor take their other shapes and materials."""
     distractors: bool = False
-    """Whether the scene puts out its look-alikes."""
+    """Whether the scene adds props that look like the goal."""
 
 
 BASE_TEST = TaskMode(name="base_test")
@@ -78,6 +78,8 @@ class TaskTrial(Trial):
 
 
 class Look(NamedTuple):
+    """The shape and colour of a prop."""
+
     shape: Literal["sphere", "box", "capsule", "cylinder", "ellipsoid"]
     size: tuple[float, ...]
     """MuJoCo's radii and half lengths, in metres."""
@@ -85,18 +87,20 @@ class Look(NamedTuple):
 
 
 class Prop(NamedTuple):
-    """A thing that stays where it is put."""
+    """An object in the scene, which stays where it is put."""
 
     looks: dict[str, Look]
-    """By name. The first is the usual one, and a restyled episode draws one of the others."""
+    """Its looks by name. The first is the usual one, and a restyled episode draws one of the others."""
     solid: bool = False
     """Whether the robot collides with it, always in its first look."""
 
 
 class Floor(NamedTuple):
+    """A tiled floor."""
+
     colour: Vector
     tile: float
-    """Metres."""
+    """The width of a tile, in metres."""
 
 
 _FLOORS = {
@@ -108,11 +112,13 @@ _FLOORS = {
 
 @dataclass(frozen=True)
 class Scene:
+    """The props and floors of a task, and how an episode places them."""
+
     props: dict[str, Prop]
     arrange: Callable[["Stage"], None]
-    """Puts out the props of one episode."""
+    """Places the props of one episode."""
     floors: dict[str, Floor] = field(default_factory=_FLOORS.copy)
-    """By name, like a prop's looks."""
+    """The floors by name. The first is the usual one, and a restyled episode draws one of the others."""
 
 
 def prop_index(names: Sequence[str], name: str) -> int:
@@ -122,13 +128,13 @@ def prop_index(names: Sequence[str], name: str) -> int:
 
 
 class Stage:
-    """One episode's scene while it is being set out.
+    """One episode's scene, in which `Scene.arrange` places the props.
 
     A draw follows from the episode's seed and the draw's name alone, so it is the same quantile in every mode.
 
     Attributes:
         draws: What is logged as the episode's conditions.
-        places, headings, looks: Of each prop, in the scene's order.
+        places, headings, looks: Those of each prop, in the scene's order.
         floor: An index of the scene's floors.
     """
 
@@ -142,11 +148,11 @@ class Stage:
         scene.arrange(self)
 
     def quantile(self, name: str) -> float:
-        """From 0 to 1, and not logged."""
+        """Returns the draw of this name, from 0 to 1, without logging it."""
         return int.from_bytes(hashlib.sha256(f"{self._seed}|{name}".encode()).digest()[:6]) / 2**48
 
     def uniform(self, name: str, low: float, high: float) -> float:
-        """A logged draw from a placement range, which the mode may widen."""
+        """Draws from a placement range, which the mode may widen, and logs the draw."""
         self.draws[name] = value = (low + high) / 2 + (self.quantile(name) - 0.5) * (high - low) * self.mode.spread
         return value
 
@@ -170,9 +176,9 @@ class World(NamedTuple):
     """The true state of some envs, for goals and scripted experts. Positions are [envs, 3], in the world's frame."""
 
     state: TrackingState
-    """Its reference is the frame that the robot followed last."""
+    """The robots. Each one's reference is the frame that it followed last."""
     prop_pos: torch.Tensor
-    """[envs, props, 3]"""
+    """[envs, props, 3], the props' positions."""
     robot: Robot
     prop_names: Sequence[str]
 
@@ -187,7 +193,7 @@ class World(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """The success rule. It holds only while the robot is upright."""
+    """A task's success condition. It can be met only while the robot is upright."""
 
     distance: Callable[[World], torch.Tensor]
     """[envs], the metres that are left to go: zero or less at the goal. It must treat each env on its own."""
@@ -196,11 +202,13 @@ class Goal(NamedTuple):
 
 
 class HeadCamera(NamedTuple):
+    """The camera through which a policy sees, fixed to one of the robot's bodies."""
+
     body: str = "torso_link"
     position: Vector = (0.07, 0.0, 0.43)
-    """In the body's frame. The camera looks along the body's x axis."""
+    """The position in the body's frame. The camera looks along the body's x axis."""
     pitch: float = 48.0
-    """Degrees downwards."""
+    """The tilt downwards, in degrees."""
     fovy: float = 96.0
     """The vertical field of view, in degrees."""
 
@@ -214,9 +222,9 @@ class Embodiment:
     root_height: float = 0.76
     joint_pos: PerJoint = field(default_factory=_G1_STANCE.copy)
     upright_height: float = 0.45
-    """Metres. The root must be this high for a success."""
+    """The least height of the root for a success, in metres."""
     fallen_height: float = 0.3
-    """Metres. A root below this has fallen."""
+    """The height of the root below which the robot has fallen, in metres."""
 
     @cached_property
     def start_qpos(self) -> np.ndarray:
@@ -226,8 +234,10 @@ class Embodiment:
 
 @dataclass(frozen=True)
 class Task:
+    """A camera task: a scene, a goal and an embodiment."""
+
     name: str
-    """Part of every episode's seed."""
+    """The task's name, which is part of every episode's seed."""
     instruction: str
     scene: Scene
     goal: Goal
@@ -235,7 +245,7 @@ class Task:
     """An episode times out after this long."""
     embodiment: Embodiment = field(default_factory=Embodiment)
     expert: Callable[["Task"], Any] | None = None
-    """Makes a scripted policy that solves the task."""
+    """Makes a scripted `ChunkPolicy` that solves the task."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name):
@@ -249,7 +259,7 @@ class Task:
 
 
 def load_task(name: str) -> Task:
-    """One of ours, or one that an installed package lists under the entry point group `protomotions_eval.tasks`."""
+    """Returns a built-in task, or one that a package lists under the entry point group `protomotions_eval.tasks`."""
     known = {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINTS)} | _BUILT_IN
     if name not in known:
         raise InputError(f"unknown task {name!r}; choose from {', '.join(sorted(known))}")

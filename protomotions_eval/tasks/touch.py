@@ -23,7 +23,7 @@ def _arrange(stage: Stage) -> None:
     x, y = stage.uniform("marker_x", *_AHEAD), stage.uniform("marker_y", -_ASIDE, _ASIDE)
     stage.put("marker", (x, y, stage.uniform("marker_z", *_HEIGHT)))
     for i, decoy in enumerate(_DECOYS if stage.mode.distractors else (), start=1):
-        # Evenly spaced around the marker's own range, so that no ball's place gives it away.
+        # Evenly spaced around the marker's own range, so that position does not reveal which is the goal.
         aside = (y + _ASIDE + 2 * _ASIDE * i / 3) % (2 * _ASIDE) - _ASIDE
         stage.put(decoy, (x, aside, stage.uniform(f"{decoy}_z", *_HEIGHT)))
 
@@ -39,7 +39,7 @@ _GRID = np.linspace(0.25, 0.55, 7), np.linspace(-0.4, 0.4, 9), np.linspace(-0.1,
 
 
 class TouchExpert(Expert):
-    """Turns its waist and reaches with the right arm, and then aims off by as much as the hand has missed."""
+    """Turns its waist and reaches with the right arm, and then corrects its aim by the hand's remaining error."""
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -68,7 +68,7 @@ class TouchExpert(Expert):
 def _inverse_kinematics(
     model: mujoco.MjModel, start_qpos: tuple[float, ...], columns: tuple[int, ...]
 ) -> RegularGridInterpolator:
-    """From a place in the root's frame to the arm's angles. A pull towards one posture keeps neighbours alike."""
+    """Maps a position in the root's frame to the arm's angles. A pull towards one posture keeps the map smooth."""
     data, hand, jacobian = mujoco.MjData(model), model.site(_HANDS[1]).id, np.zeros((3, model.nv))
     posture, pull, joints = np.array([0.0, -0.7, -0.2, 0.0, 0.6]), 1e-3, np.array(columns)
     data.qpos[:], table = start_qpos, []

@@ -31,7 +31,7 @@ from protomotions_eval.tasks.tracking import ScoreConfig, build_evaluator
 
 _EPISODES_PER_ENV = 2
 _PHYSICS_SAMPLES = 40
-# On a GPU, replays hide the latency of the first launch. On a CPU they would only flatter the caches.
+# On a GPU, several replays hide the latency of the first launch. On a CPU, warm caches would make them too fast.
 _REPLAYS_PER_SAMPLE = {"cuda": 3, "cpu": 1}
 
 

@@ -159,3 +159,19 @@ def test_clips_are_drawn_by_weight_and_never_at_weight_zero(sim):
 def test_a_contract_that_does_not_fit_is_refused(changes, message):
     with pytest.raises(pe.InputError, match=message):
         make_env("mujoco", CONTRACT.with_changes(**changes))
+
+
+def test_the_robots_state_leaves_room_for_a_free_object(sim, monkeypatch):
+    spec = pe.g1().spec()
+    ball = spec.worldbody.add_body(pos=[5, 5, 1])
+    ball.add_freejoint(), ball.add_geom(size=[0.1, 0, 0])
+    alone = make_env(sim)
+    monkeypatch.setattr(pe.g1(), "with_gains", lambda stiffness, damping: spec.compile())
+    beside_ball = make_env(sim)
+    for step in range(5):
+        wiggle(alone, step), wiggle(beside_ball, step)
+    assert (beside_ball.state.qpos.shape[1], beside_ball.sim.qpos.shape[1]) == (7 + JOINTS, 14 + JOINTS)
+    np.testing.assert_allclose(array(beside_ball.observation), array(alone.observation), atol=1e-3)
+    assert beside_ball.sim.qpos[0, -5].item() == pytest.approx(1 - 9.81 * 0.1**2 / 2, abs=0.005)
+    beside_ball.reset(torch.ones_like(beside_ball.done))
+    assert beside_ball.sim.qpos[0, -7:].tolist() == [5, 5, 1, 1, 0, 0, 0]

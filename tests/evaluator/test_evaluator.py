@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import protomotions_eval as pe
-from protomotions_eval.evaluator.jobs import NO_JOB
+from protomotions_eval.env.protocol import NO_JOB
 from protomotions_eval.evaluator.scheduler import repays_recording
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
+from protomotions_eval.tasks.tracking import build_evaluator
 from tests.support.helpers import (
     CONTRACT,
     STANDING,
@@ -60,7 +61,7 @@ def test_without_a_nudge_seeds_and_repeats_change_only_a_policy_with_noise(sim):
     assert len({*errors(mlp_policy(), 0), *errors(mlp_policy(), 1)}) == 1
 
 
-def test_the_tail_moves_to_smaller_batches(sim):
+def test_the_tail_moves_to_smaller_batches(sim, always_shrink):
     clips = [*(swaying(i, 4) for i in range(70)), swaying(99, 40)]
     sizes, results = {True: set(), False: set()}, {}
     for shrink, seen in sizes.items():
@@ -72,7 +73,7 @@ def test_the_tail_moves_to_smaller_batches(sim):
     assert rows(results[True]) == rows(results[False])
 
 
-def test_batches_share_the_memory_of_one_trail(sim):
+def test_batches_share_the_memory_of_one_history(sim):
     evaluator, batches = make_evaluator(sim, [*(swaying(i, 4) for i in range(7)), swaying(99, 60)], 8), set()
     evaluator.on_progress = lambda now: batches.add(now.rollout)
     evaluator.evaluate()
@@ -286,3 +287,23 @@ def test_a_gpu_records_a_smaller_batch_only_for_enough_steps(monkeypatch):
     monkeypatch.undo()
     assert repays_recording(8192, 4096, steps=100) and not repays_recording(8192, 4096, steps=10)
     assert repays_recording(8, 2, steps=5000) and not repays_recording(8, 2, steps=100)
+
+
+def test_recorders_combine_and_follow_episodes_into_smaller_batches(sim, always_shrink, tmp_path):
+    """Our own recorder and that of `save_rollouts` see the same poses, and neither changes a row."""
+    seen = {}
+
+    def read(recorder, rollout):
+        jobs, steps, poses = recorder.drain()
+        seen.update({(job, step): pose for job, step, pose in zip(jobs.tolist(), steps.tolist(), poses, strict=True)})
+
+    library, path = pe.MotionLib(mixed_clips(), 50.0), tmp_path / "rollouts.motionlib"
+    config = pe.ScoreConfig(sim=sim, num_envs=8, repeats=1, save_rollouts=path)
+    hooks = [lambda rollout: pe.Recorder(rollout, read, after=[rollout.env.state.qpos])]
+    result = build_evaluator(recurrent_policy(), library, config, hooks=hooks).evaluate()
+    assert rows(result) == rows(make_evaluator(sim, mixed_clips(), 3).evaluate())
+    saved = pe.load_motions(path)
+    assert len(seen) == saved.steps.sum() == result.effort.scored_steps
+    for job in range(len(saved)):
+        poses = np.array([seen[job, step + 1] for step in range(saved.steps[job])])
+        np.testing.assert_array_equal(saved.stored(job).qpos[1:, 2:], poses[:, 2:])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from protomotions_eval.runtime.graph import shared_stream
-from tests.support.helpers import make_evaluator, mixed_clips, rows
+from tests.support.helpers import make_evaluator, mixed_clips, rows, swaying
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -66,3 +66,13 @@ def test_a_robot_is_called_repeatable_only_if_it_repeats(joints, claim):
     script = Path(__file__).parents[2] / "benchmarks" / "robots_repeat.py"
     command = [sys.executable, script, str(joints), "none", "--repeats=150", "--num-envs", "1050", "1050"]
     assert f"| {claim} |" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(("steps", "moves"), [(40, False), (3000, True)])
+def test_by_default_the_tail_moves_only_if_that_repays_recording_a_graph(steps, moves):
+    clips, sizes = [*(swaying(i, 4) for i in range(70)), swaying(99, steps)], set()
+    evaluator = make_evaluator("warp", clips, 72, stop_at_failure=False)
+    evaluator.on_progress = lambda now: sizes.add(now.rollout.env.num_envs)
+    result = evaluator.evaluate()
+    assert (sizes != {72}) == moves
+    assert rows(result) == rows(make_evaluator("warp", clips, 72, stop_at_failure=False, shrink=False).evaluate())

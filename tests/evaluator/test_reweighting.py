@@ -20,7 +20,7 @@ PROTOMOTIONS = {"uniform_share": 0, "stubborn_share": 1}
 def make(count, steps=2, num_envs=1, **settings):
     library = pe.MotionLib([swaying(i, steps, name=f"clip{i:04}") for i in range(count)], 50.0)
     manager = pe.MimicMotionManager(library, num_envs, open_device("cpu"), seed=0)
-    return Reweighter(library, manager, pe.ReweightingConfig(**settings)), manager
+    return Reweighter(library.clips, manager, pe.ReweightingConfig(**settings)), manager
 
 
 def verdicts(motion_ids, failed, steps=0):
@@ -85,7 +85,7 @@ def test_a_clip_is_excluded_under_its_duplicates_name_also_from_a_trimmed_pack(t
     shutil.copy(tmp_path / "dance1.npz", tmp_path / "held_out.npz")
     library = pe.load_motions(list(pe.pack(tmp_path, tmp_path / "a.motionlib")), trim_end=1)
     manager = pe.MimicMotionManager(library, 1, open_device("cpu"), seed=0)
-    Reweighter(library, manager, pe.ReweightingConfig(exclude=["held*"]))
+    Reweighter(library.clips, manager, pe.ReweightingConfig(exclude=["held*"]))
     assert manager.weights.tolist() == [1, 0]
 
 

@@ -12,10 +12,10 @@ import protomotions_eval as pe
 from agents.config import RewardWeights, TrainConfig
 from agents.rewards import bind_reward
 from protomotions_eval.cli import main
-from protomotions_eval.env.history import BodyHistory
-from protomotions_eval.env.metric_manager import MetricManager
+from protomotions_eval.env.kinematics import pose_reference_and_robot
 from protomotions_eval.reporting.terminal import print_result
 from protomotions_eval.results.result import is_exact
+from protomotions_eval.runtime.kernels import bind
 from tests.support.helpers import STANDING, make_evaluator, mlp_policy, rows, swaying
 from tests.support.result_writers import made_up, saved
 
@@ -28,17 +28,19 @@ def measure():
     """The metrics, the reward and the aligned term, for given rotations of the robot and its reference."""
     contract = pe.Contract(observations=["aligned_body_pos_error_b"])
     env = pe.TrackingEnv(pe.MotionLib([swaying(0, 3)], 50.0), contract, pe.SimConfig(sim="mujoco", num_envs=1))
-    config = pe.EvaluatorConfig()
-    meter, reward = MetricManager(env, config, BodyHistory(env)), torch.zeros(1)
+    names, reward = list(env.metrics), torch.zeros(1)
+    measures = env.make_measures(names, {}, ())
     compute_reward = bind_reward(env, RewardWeights(), reward)
 
     def measured(rotation, ref_rotation):
-        for qpos, turn in ((env.state.qpos, rotation), (env.state.ref_qpos, ref_rotation)):
+        state = env.state
+        for qpos, turn in ((state.qpos, rotation), (state.ref_qpos, ref_rotation)):
             qpos[0] = torch.tensor([*STANDING[:3], *turn.as_quat(scalar_first=True), *STANDING[7:]])
-        env._refresh()
-        meter.measure()
+        bind(pose_reference_and_robot, (2, 1), env.device, env.layout.tree, torch.ones(1, dtype=bool), env.arrays)()
+        env.observer.update()
+        measures.update()
         compute_reward()
-        metrics = dict(zip(config.metric_names, meter.values[0].tolist(), strict=True))
+        metrics = dict(zip(names, measures.values[0].tolist(), strict=True))
         return metrics | {"reward": reward.item()}, env.observation.abs().max()
 
     return measured

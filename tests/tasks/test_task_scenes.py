@@ -29,7 +29,7 @@ def first_sights(task, mode):
     task, device = load_task(task), open_device(None)
     staging = EpisodeLayouts(task, [TaskTrial(mode=mode)], EPISODES, device)
     camera = Camera(head_model(task), task.scene, (SIZE, SIZE), device)
-    images = camera.draw(floats(START, device).expand(EPISODES, -1), staging.scenery)
+    images = camera.draw(floats(START, device).expand(EPISODES, -1), staging.scenes)
     return images.cpu().numpy().astype(float), staging.conditions(np.arange(EPISODES))
 
 
@@ -134,7 +134,7 @@ def test_a_slip_in_a_task_of_ones_own_is_named_and_not_scored(part, message):
 
 
 PLUGIN = """
-from protomotions_eval.tasks.scene import Look, Prop, Scene
+from protomotions_eval.tasks.task import Look, Prop, Scene
 from protomotions_eval.tasks.task import Goal, Task
 
 def arrange(stage):
