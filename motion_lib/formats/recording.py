@@ -61,7 +61,7 @@ class Recording:
     def from_qpos(cls, format: str, qpos: np.ndarray, fps: float, joint_names: Iterable[str], **fields: Any) -> Self:
         """Builds a recording from rows [frames, 7 + joints] whose quaternions are, by default, known to be wxyz."""
         root_pos, root_quat, joint_pos = np.hsplit(qpos, [3, ROOT_QPOS])
-        fields = {"quat_order": "wxyz", "is_quat_order_certain": True} | fields
+        fields = {"quat_order": "wxyz", "is_quat_order_certain": True, **fields}
         return cls(format, root_pos, root_quat, joint_pos, fps, joint_names=tuple(joint_names), **fields)
 
     def __post_init__(self) -> None:
