@@ -23,16 +23,6 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see {self.prog} --help")
 
 
-class _Version(argparse.Action):
-    """Looks the version up only when it is asked for. argparse's own action needs it at the start of every command."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *unused: object) -> None:
-        from importlib import metadata
-
-        print(parser.prog, metadata.version(parser.prog))
-        parser.exit()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. `argv` defaults to the arguments of the process."""
     if argv is None:
@@ -69,7 +59,9 @@ def _run(argv: Sequence[str]) -> int:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="protomotions-eval", description="Evaluate humanoid motion trackers.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    # Looking up the version is slow, so it is done only when it is asked for.
+    version = import_module("importlib.metadata").version(parser.prog) if argv and argv[0].startswith("--v") else ""
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}", help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
+from typing import Any
 
 _SECOND_PRESS_SECONDS = 1.0  # Wrappers such as `timeout` and `uv run` can deliver one Ctrl-C twice.
 
@@ -94,18 +95,14 @@ def ctrl_c_unwrapped() -> Iterator[None]:
 @contextmanager
 def _recording_ctrl_c(presses: list[int], pass_on: bool) -> Iterator[None]:
     """Appends each Ctrl-C to `presses`. It does nothing where Python raises no KeyboardInterrupt."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
+    handler: Any = signal.getsignal(signal.SIGINT)
 
     def record(number: int, frame: FrameType | None) -> None:
         presses.append(number)
         if pass_on:
             handler(number, frame)
 
-    signal.signal(signal.SIGINT, record)
-    try:
+    with ExitStack() as undo:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, record))
         yield
-    finally:
-        signal.signal(signal.SIGINT, handler)

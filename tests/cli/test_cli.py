@@ -59,6 +59,7 @@ def test_the_list_of_failed_clips_can_be_scored_again():
     assert len(failed) == 3
 
 
+@pytest.mark.slow
 def test_flags_override_the_config_file():
     Path("run.yaml").write_text("seed: 1\nmax_steps: 4\ncriteria: [{name: tight, limits: {gt_error: 0.1}}, fall]\n")
     assert main([*SCORE, *CLIPS, "--config", "run.yaml", "--seed", "2", "--set", "stop_at_failure=false"]) == 0

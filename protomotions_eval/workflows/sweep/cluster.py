@@ -104,7 +104,8 @@ def local_cluster() -> Iterator[None]:
     and usage reporting off, the dashboard's process starts and asks three clouds' metadata services where it is.
     """
     with ExitStack() as undo:
-        undo.callback(_set_environment, dict(os.environ))
+        undo.callback(os.environ.update, dict(os.environ))
+        undo.callback(os.environ.clear)  # Callbacks run in reverse, so this comes before the update.
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
         os.environ.pop(URL_VARIABLE, None)  # Ray's processes do not need the webhook's secret.
         for owner_name, name, replacement in (
@@ -117,11 +118,6 @@ def local_cluster() -> Iterator[None]:
             setattr(owner, name, replacement)
         with _connection("local", include_dashboard=False):
             yield
-
-
-def _set_environment(variables: Mapping[str, str]) -> None:
-    os.environ.clear()
-    os.environ.update(variables)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from motion_lib.errors import InputError
 from motion_lib.paths import distinct_names, user_path
 from protomotions_eval.integrations.remote.link import Link
 from protomotions_eval.policies.contract_files import BUILT_IN
-from protomotions_eval.utils.config import CommaSeparated, Config
+from protomotions_eval.utils.config import CommaSeparated, Config, OneOrMoreNames
 from protomotions_eval.utils.files import is_url
 
 MAX_RUNS, MAX_SEEDS = 100_000, 1000
@@ -31,13 +31,8 @@ _MAX_LABEL = 100
 _LABEL = re.compile(rf"\w[\w.+-]{{0,{_MAX_LABEL - 1}}}(?<!\.json)(?<!\.html)(?<!\.csv)", re.IGNORECASE)
 
 
-def _as_checkpoints(value: Any) -> Any:
-    """Converts a mapping to `LABEL=PATH` texts, and a single path to a list of one."""
-    if isinstance(value, dict):
-        return [f"{label}={place}" for label, place in value.items()]
-    if isinstance(value, str | Path):
-        return [str(value)]
-    return [str(item) if isinstance(item, Path) else item for item in value] if hasattr(value, "__iter__") else value
+def _from_mapping(value: Any) -> Any:
+    return [f"{label}={place}" for label, place in value.items()] if isinstance(value, dict) else value
 
 
 class SweepKeys(Config):
@@ -45,7 +40,7 @@ class SweepKeys(Config):
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    checkpoints: Annotated[tuple[str, ...], BeforeValidator(_as_checkpoints)] = ()
+    checkpoints: Annotated[tuple[str, ...], OneOrMoreNames, BeforeValidator(_from_mapping)] = ()
     """The checkpoints, each as `PATH` or `LABEL=PATH`, or a mapping from label to path."""
     root: Path | None = None
     """The folder that `glob` searches. None: the working directory."""
