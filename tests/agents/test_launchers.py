@@ -179,7 +179,7 @@ def launch_simulation(config, arguments=None):
         os._exit(status)
 
 names = {"launch_simulation": launch_simulation, "has_kit": lambda: False, "PhysxCfg": object}
-names["StandaloneSimulator"] = lambda *arguments, physics: None
+names["StandaloneSimulator"] = lambda **arguments: None
 for name in ("isaaclab.app", "isaaclab.utils.version", "isaaclab_physx.physics", isaaclab.__name__ + ".standalone"):
     sys.modules[name] = types.SimpleNamespace(**names)
 isaaclab.check_installed = lambda physics: None
