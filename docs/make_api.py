@@ -89,6 +89,16 @@ def _signature(name: str, node: ast.FunctionDef) -> str:
     return f"{name}({arguments}){returns}"
 
 
+class _PlainTypes(ast.NodeTransformer):
+    """Removes the validators and serializers from a field's annotation."""
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        wrapper = ast.unparse(node.value)
+        if wrapper in ("Annotated", "SerializeAsAny"):
+            return self.visit(node.slice.elts[0] if wrapper == "Annotated" else node.slice)
+        return self.generic_visit(node)
+
+
 def _default(value: ast.expr | None) -> str:
     """Returns ` = DEFAULT` for a field, looking inside pydantic's `Field` and dataclasses' `field`."""
     if isinstance(value, ast.Call) and ast.unparse(value.func) in ("Field", "field"):
@@ -104,8 +114,10 @@ def _members(module: str, node: ast.ClassDef) -> Iterator[tuple[str, str, str]]:
     for member, following in pairwise([*node.body, None]):
         if isinstance(member, ast.AnnAssign) and isinstance(member.target, ast.Name):
             is_text = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
-            declaration = f"{member.target.id}: {ast.unparse(member.annotation)}{_default(member.value)}"
-            yield member.target.id, declaration, inspect.cleandoc(str(following.value.value)) if is_text else ""
+            docstring = inspect.cleandoc(str(following.value.value)) if is_text else ""
+            name, annotation = member.target.id, ast.unparse(_PlainTypes().visit(member.annotation))
+            if not annotation.startswith("ClassVar"):
+                yield name, f"{name}: {annotation}{_default(member.value)}", docstring
         elif isinstance(member, ast.FunctionDef):
             decorators, docstring = " ".join(map(ast.unparse, member.decorator_list)), ast.get_docstring(member) or ""
             if "property" in decorators:
