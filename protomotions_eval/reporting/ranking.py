@@ -11,11 +11,11 @@ import numpy as np
 from motion_lib.errors import InputError
 from protomotions_eval.reporting.checkpoints import Checkpoint, Pooled, check_settings, load_checkpoint, settings_of
 from protomotions_eval.reporting.sensitivity import sensitivity
-from protomotions_eval.results.provenance import Provenance
 from protomotions_eval.results.statistics import bonferroni, estimate
 
 FORMAT_VERSION = 2
 CONFIDENCE = 0.95
+_ORIGIN_KEYS = ("checkpoint", "checkpoint_sha256", "engine", "device", "commit", "repeatable")
 _ALL_PAIRS_UP_TO = 12  # With more checkpoints than this, only pairs with the best or the baseline are listed.
 
 
@@ -151,7 +151,9 @@ def rank(
         analyses = len(usable) * sum(name != "nominal" for name in modes)
         for name, mode in modes.items():
             mode.add(label, pools[name], analyses)
-        origins[label] = _origin(next(iter(pools.values())).first.provenance)
+        origin = next(iter(pools.values())).first.provenance
+        origins[label] = {key: origin.get(key) for key in _ORIGIN_KEYS}
+        origins[label] |= {"action_ema": origin["evaluator"].get("action_ema"), "task": origin.get("task")}
 
     if baseline is not None and baseline not in origins:
         problem = f"has no results ({errors[baseline]})" if baseline in errors else "is not among the checkpoints"
@@ -208,9 +210,3 @@ def _verdict(interval: list[float] | None, changes_by_clip: np.ndarray) -> str |
         return None
     low, high = interval
     return "better" if low > 0 else "worse" if high < 0 else "unclear" if changes_by_clip.any() else "same"
-
-
-def _origin(provenance: Provenance) -> dict[str, Any]:
-    keys = ("checkpoint", "checkpoint_sha256", "engine", "device", "commit", "repeatable")
-    own = {"action_ema": provenance["evaluator"].get("action_ema"), "task": provenance.get("task")}
-    return {key: provenance.get(key) for key in keys} | own

@@ -49,7 +49,8 @@ def sensitivity(
         clips: [episodes], numbered from 0 without gaps.
         conditions: By factor, [episodes]. Episodes must have drawn them independently of each other.
     """
-    varied = {name: drawn for name, drawn in conditions.items() if not _is_constant(drawn)}
+    # A column that is all NaN counts as constant.
+    varied = {name: it for name, it in conditions.items() if (it != it[0]).any() and (it == it).any()}
     skipped = {name: reason for name, drawn in varied.items() if (reason := _skip_reason(drawn))}
     factors = [_factor(name, drawn) for name, drawn in varied.items() if name not in skipped]
     # Controlling for a number that follows a text factor, as light level follows `lighting`, would hide its effect.
@@ -76,10 +77,6 @@ def sensitivity(
 def severity(factor: dict[str, Any]) -> tuple[bool, float]:
     """Orders factors by their loss. One whose loss may be chance alone is less severe than any with a found effect."""
     return any(effect["found"] for effect in factor["effects"]), factor["loss"]
-
-
-def _is_constant(drawn: np.ndarray) -> bool:
-    return bool((drawn == drawn[0]).all() or (drawn != drawn).all())
 
 
 def _skip_reason(drawn: np.ndarray) -> str | None:

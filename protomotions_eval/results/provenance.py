@@ -167,8 +167,9 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Dif
     """Lists the settings of `first` that have another value in `second`, where a missing one counts as None."""
     found = []
     for key, a in first.items():
-        if (b := second.get(key)) != a:
-            parts = a | b if isinstance(a, dict) and isinstance(b, dict) else {}
-            within = [Difference(key, part, a.get(part), b.get(part)) for part in parts if a.get(part) != b.get(part)]
+        b, within = second.get(key), []
+        if isinstance(a, dict) and isinstance(b, dict):
+            within = [Difference(key, part, a.get(part), b.get(part)) for part in a | b if a.get(part) != b.get(part)]
+        if a != b:
             found += within or [Difference(key, None, a, b)]
     return found

@@ -211,7 +211,13 @@ def stored_policy(origin: Provenance, given: str | Path | Policy | None) -> Poli
             difference = change.describe("the scored policy's contract", "this one")
             raise InputError(f"{difference}; pass the policy as it was scored")
     else:
-        policy = load_policy(given, _stored_contract(dict(origin["contract"])))
+        stored: dict[str, Any] = dict(origin["contract"])
+        for block in stored.get("observations", ()):
+            if own := [term["name"] for term in (block, *block.get("terms", ())) if term.get("function")]:
+                raise InputError(f"the policy observes your own term {own[0]!r}; in Python, pass the Policy itself")
+        with error_context("the result's contract"):
+            contract = Contract.load(overrides=stored)
+        policy = load_policy(given, contract)
     if policy.digest() != origin.get("checkpoint_sha256"):
         raise InputError(
             f"{policy.source or 'the policy'}: it is not the policy that was scored, whose SHA-256 is "
@@ -257,14 +263,6 @@ def _stored_paths(origin: Provenance, policy: Policy) -> list[str | Path]:
         raise InputError("the result does not say where its clips are; pass them (--motions)")
     # A clip that is embedded in the policy's file is read from wherever that file is now.
     return [policy.source or it if it == origin.get("checkpoint_path") else it for it in motions["paths"]]
-
-
-def _stored_contract(stored: dict[str, Any]) -> Contract:
-    for block in stored.get("observations", ()):
-        if own := [term["name"] for term in (block, *block.get("terms", ())) if term.get("function")]:
-            raise InputError(f"the policy observes your own term {own[0]!r}; in Python, pass the Policy itself")
-    with error_context("the result's contract"):
-        return Contract.load(overrides=stored)
 
 
 def _check_exists(path: str, flag: str) -> None:

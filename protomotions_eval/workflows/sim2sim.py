@@ -140,13 +140,14 @@ def print_sim_to_sim(comparison: SimToSim) -> None:
     count, total = summary["num_differing"], summary["num_evaluated"]
     out.print(scores)
     out.print(f"The verdicts under {summary['rule']} differ on {count:,} of {counted(total, 'episode')}.")
-    if (first := next(iter(comparison.results.values()))).episodes.capped.any():
-        out.print(cap_note(first.provenance["evaluator"]["max_steps"]))
+    results = list(comparison.results.values())
+    episodes, cap = results[0].episodes, results[0].provenance["evaluator"]["max_steps"]
+    if cap and episodes.capped.any():
+        out.print(cap_note(cap))
     if not count:
         return
 
     # A clip has one row, however many repeats it has. Those whose success rates differ most come first.
-    results, episodes = list(comparison.results.values()), first.episodes
     successes = np.array([np.bincount(episodes.motion_ids, result.episodes.primary.success) for result in results])
     gaps = np.ptp(successes, axis=0)
     differing = sorted(dict.fromkeys(episodes.motion_ids[comparison.differing]), key=lambda clip: -gaps[clip])

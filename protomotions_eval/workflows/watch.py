@@ -97,7 +97,7 @@ def watch(
             if once:
                 raise InputError(f"{nothing}; check the path or pass --pattern{hint}")
             _log.warning(printable(f"{nothing} yet; waiting{hint}"))
-        while (waiting := watcher.new_among(found)) or not once:
+        while (waiting := {path: it for path, it in found.items() if watcher.processed.get(path) != it}) or not once:
             sleep(interval)
             unsettled = [path for path, stamp in waiting.items() if not watcher.process(path, stamp)]
             # With `once`, it waits for files that were still being written, but ignores newer ones.
@@ -130,14 +130,11 @@ class _Watcher:
         self._on_scored, self._on_broken = on_scored, on_broken
         self._robot = options.load_robot()
         self._scorer: Scorer | None = None
-        self._processed = {run / scored.checkpoint: scored.stamp for scored in board.scored}
+        self.processed = {run / scored.checkpoint: scored.stamp for scored in board.scored}
         board.check_settings(_score_settings(self._options, self._robot))
         if board.scored:  # Other clips or another contract are refused even if there is nothing new to score.
             self._open_stated_clips(board.settings["control_fps"])
             self._check_earlier_contract()
-
-    def new_among(self, stamps: dict[Path, str]) -> dict[Path, str]:
-        return {path: stamp for path, stamp in stamps.items() if self._processed.get(path) != stamp}
 
     def process(self, path: Path, stamp: str) -> bool:
         """Scores the file or reports it as broken. Does neither and returns False if it is still being written."""
@@ -146,7 +143,7 @@ class _Watcher:
         checkpoint = self._read(path, stamp)
         if stamp_of(path) != stamp:
             return False
-        self._processed[path] = stamp
+        self.processed[path] = stamp
         if isinstance(checkpoint, InputError):
             self._on_broken(path, checkpoint)
         elif checkpoint.policy.digest() not in (scored.sha256 for scored in self.board.scored):
@@ -247,6 +244,8 @@ class _Watcher:
 
 def _score_settings(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
     """Returns the settings that change a score, apart from the clips."""
+    # A contract file is identified by its hash, so that it may move but not change.
+    contract, is_file = options.contract, options.contract is not None and options.contract.is_file()
     return options.model_dump(mode="json", include=EvaluatorConfig.model_fields.keys() - {"shrink"}) | {
         "reweighting": None,
         "sim": choose_engine(options),
@@ -254,13 +253,8 @@ def _score_settings(options: ScoreConfig, robot: Robot) -> dict[str, Any]:
         "device": choose_device(options).type,
         "robot": robot.portable_identity,
         "trim_start": options.trim_start,
-        "contract": options.contract and _contract_identity(options.contract),
+        "contract": contract and (hashlib.sha256(contract.read_bytes()).hexdigest() if is_file else str(contract)),
     }
-
-
-def _contract_identity(source: Path) -> str:
-    """Returns a file's hash, so that it may move but not change. A folder or a built-in name is returned as text."""
-    return hashlib.sha256(source.read_bytes()).hexdigest() if source.is_file() else str(source)
 
 
 def list_checkpoints(run: Path, pattern: str | None, avoid: Path) -> dict[Path, str]:

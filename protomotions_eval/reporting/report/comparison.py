@@ -58,10 +58,9 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
     """Writes `comparison.json` and a page that links to nothing outside `folder`."""
     check_replaceable(folder, (COMPARISON_FILE, PAGE))  # This must refuse before any page is copied in.
     summary = comparison.summary
-    runs = (
-        Path(it) for mode in summary["modes"].values() for entry in mode["ranking"] for it in entry["folders"].values()
-    )
-    places = _place_pages(runs, folder)
+    ranked = [entry for mode in summary["modes"].values() for entry in mode["ranking"]]
+    places = _place_pages([Path(run) for entry in ranked for run in entry["folders"].values()], folder)
+    urls = {run: link(place / PAGE) for run, place in places.items()}
     entries = {name: {entry["label"]: entry for entry in mode["ranking"]} for name, mode in summary["modes"].items()}
     means = {it: np.mean([mode[it]["success_rate"] for mode in entries.values()]) for it in summary["checkpoints"]}
     labels = sorted(means, key=lambda label: -means[label])
@@ -72,7 +71,10 @@ def save_comparison(comparison: Comparison, folder: Path, kind: str) -> Path:
         name: mode
         | {
             "entries": entries[name],
-            "pages": {label: _pages(entry, places) for label, entry in entries[name].items()},
+            "pages": {
+                label: {seed: urls[Path(run)] for seed, run in entry["folders"].items() if Path(run) in urls}
+                for label, entry in entries[name].items()
+            },
             "pictures": _pictures([entries[name][it] for it in seeing_first], places, folder),
             "plots": sensitivity_plots(
                 (label, index, entries[name][label]["sensitivity"]) for index, label in enumerate(labels[:COLOURS])
@@ -109,11 +111,6 @@ def _axis(summary: dict[str, Any]) -> tuple[float, float]:
         best, *others = (entry["label"] for entry in mode["ranking"])
         bounds += [bound for label in others if (pair := paired(mode, label, best)) for bound in pair["interval"]]
     return min(bounds), max(bounds) - min(bounds)
-
-
-def _pages(entry: dict[str, Any], places: dict[Path, Path]) -> dict[str, str]:
-    """Returns the URLs of a checkpoint's pages in one mode, by seed."""
-    return {seed: link(places[Path(run)] / PAGE) for seed, run in entry["folders"].items() if Path(run) in places}
 
 
 def _pictures(entries: list[dict[str, Any]], places: dict[Path, Path], folder: Path) -> dict[str, Any] | None:
@@ -168,8 +165,11 @@ def _place_pages(runs: Iterable[Path], folder: Path) -> dict[Path, Path]:
             continue
         # The name follows the content, so the earlier comparison's links stay right until its page is replaced.
         places[run] = Path(COPIES, hashlib.sha256(page).hexdigest()[:_DIGITS])
-        if shown:
-            _copy_media(run, folder / places[run], [item["file"] for item in shown])
+        if shown:  # The index is copied too, since it tells `clear_media` later which files are ours.
+            names = dict.fromkeys(["index.json", *(item["file"] for item in shown)])
+            with staged(folder / places[run] / media.FOLDER, names) as staging:
+                for name in names:
+                    shutil.copyfile(run / media.FOLDER / name, staging / name)
         write_atomically(folder / places[run], {PAGE: page})
     return places
 
@@ -184,11 +184,3 @@ def _remove_unlinked_pages(folder: Path, linked: Iterable[Path]) -> None:
         for emptied in (copy / media.FOLDER, copy, copy.parent):
             with suppress(OSError):
                 emptied.rmdir()
-
-
-def _copy_media(run: Path, copy: Path, files: list[str]) -> None:
-    """Copies the files together with their index, which tells `clear_media` later which files are ours."""
-    names = dict.fromkeys(["index.json", *files])
-    with staged(copy / media.FOLDER, names) as staging:
-        for name in names:
-            shutil.copyfile(run / media.FOLDER / name, staging / name)

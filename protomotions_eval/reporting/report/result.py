@@ -64,6 +64,8 @@ def result_page(folder: Path, stored: StoredResult) -> bytes:
     clips = np.unique(columns["clip_sha256"], return_inverse=True)[1]
     media, analysis = media_of(folder), sensitivity(columns["success"], clips, stored.conditions)
     name = origin.get("sweep", {}).get("label") or PurePath(origin["checkpoint"] or "").name
+    # The `num_capped` of release 0.2.0 includes episodes that ended before the cap, so the rows are counted instead.
+    was_running = columns["failure"] == "timeout" if "task" in origin else columns["success"]
     return render(
         "result.html",
         title=name or folder.resolve().name,
@@ -75,7 +77,7 @@ def result_page(folder: Path, stored: StoredResult) -> bytes:
         fragile=_fragile_clips(columns, clips),
         headline_metrics=_headline_metrics(summary),
         has_capped_clips=columns["capped"].any(),
-        num_cut_short=_num_cut_short(stored),
+        num_cut_short=int((columns["capped"] & was_running).sum()),
         failures=_failure_charts(columns),
         analysis=analysis,
         sensitivity=sensitivity_plots([("", 0, analysis)]),
@@ -99,13 +101,6 @@ def _fragile_clips(columns: Mapping[str, np.ndarray], clips: np.ndarray) -> list
     order = np.flatnonzero((successes > 0) & (successes < episodes))
     order = order[np.lexsort((names[order], (successes / episodes)[order]))]
     return list(zip(names[order].tolist(), successes[order].tolist(), episodes[order].tolist(), strict=True))
-
-
-def _num_cut_short(stored: StoredResult) -> int:
-    """Counts the episodes still running at the cap. The `num_capped` of release 0.2.0 includes those that had ended."""
-    columns, is_task = stored.columns, "task" in stored.provenance
-    was_running = columns["failure"] == "timeout" if is_task else columns["success"]
-    return int((columns["capped"] & was_running).sum())
 
 
 def _headline_metrics(summary: dict[str, Any]) -> list[str]:

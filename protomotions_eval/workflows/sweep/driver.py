@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Column, Table
@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from motion_lib.errors import InputError, counted
 from motion_lib.paths import user_path
 from protomotions_eval.model.motions import Motions, is_in_memory
-from protomotions_eval.reporting.checkpoints import Checkpoint, Pooled, load_checkpoint
+from protomotions_eval.reporting.checkpoints import Checkpoint, load_checkpoint
 from protomotions_eval.reporting.publishing import check_folder
 from protomotions_eval.reporting.report import write_sweep_report
 from protomotions_eval.reporting.terminal import cap_note, console, interval_text
@@ -33,11 +33,6 @@ class Success(NamedTuple):
     rate: float
     interval_95: list[float]
     episodes: int
-
-    @classmethod
-    def of(cls, pooled: Pooled) -> Self:
-        success = pooled.success()
-        return cls(success.mean, success.interval, len(pooled.column("repeat")))
 
     def __str__(self) -> str:
         return f"{self.rate:.1%} ({interval_text(self.interval_95)})"
@@ -225,7 +220,8 @@ class _Sweep:
         except InputError as error:  # A result was damaged after it was written.
             self._fail(label, str(error))
             return {}
-        return {mode: Success.of(pools[mode]) for mode in self._modes if mode in pools}
+        rates = {mode: pools[mode].success() for mode in self._modes if mode in pools}
+        return {mode: Success(it.mean, it.interval, len(pools[mode].column("repeat"))) for mode, it in rates.items()}
 
     def _fail(self, label: str, message: str) -> None:
         self._errors.setdefault(label, message)
