@@ -53,7 +53,7 @@ def test_a_post_has_the_result_its_interval_and_the_report_and_names_stay_text(h
             2,
             "out/report.html",
         ),
-        ("train train.yaml", 32, "out"),
+        ("train train.yaml", 1, "out"),
     ],
 )
 @pytest.mark.slow

@@ -19,7 +19,7 @@ import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.results.media import read_media
 from protomotions_eval.results.stored import load_summary
-from protomotions_eval.workflows import score as scoring
+from protomotions_eval.tasks import tracking
 from protomotions_eval.workflows.sweep import driver, trackers
 from protomotions_eval.workflows.sweep.config import SweepKeys, find_checkpoints
 from protomotions_eval.workflows.sweep.driver import Success, SweepResult, run_sweep
@@ -73,7 +73,7 @@ def test_each_run_has_the_rows_that_score_gives(sim):
 
 
 def test_clips_are_read_once_a_rate_and_a_simulator_is_built_once_a_contract(monkeypatch):
-    reads, envs = count_calls(monkeypatch, trackers, "load_motions"), count_calls(monkeypatch, scoring, "TrackingEnv")
+    reads, envs = count_calls(monkeypatch, trackers, "load_motions"), count_calls(monkeypatch, tracking, "TrackingEnv")
     Path("slow.yaml").write_text("control_fps: 25")
     checkpoints = {"a": "first.onnx", "slow": "first.onnx", "b": "second.onnx"}
     result = sweep(checkpoints, contracts={"sl*": "slow.yaml"})
