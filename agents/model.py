@@ -23,7 +23,7 @@ class ActorCritic(nn.Module):
         self.log_std = nn.Parameter(torch.full((joints,), math.log(std)))
         self.critic = mlp(observation_size, *config.hidden, 1)
         self.normalize = tracker.normalizer.forward
-        self.absorb = tracker.normalizer.absorb
+        self.update_normalizer = tracker.normalizer.update
         self.normalizer_statistics = tracker.normalizer.buffers
 
     def value(self, observation: torch.Tensor) -> torch.Tensor:

@@ -224,7 +224,7 @@ class PpoAgent:
         variance, own_mean = torch.var_mean(observations, dim=0, correction=0)
         mean = self._mean_over_ranks(own_mean.clone())
         variance = self._mean_over_ranks(variance + (own_mean - mean).square())
-        self.model.absorb(mean, variance, len(observations) * self._fabric.world_size)
+        self.model.update_normalizer(mean, variance, len(observations) * self._fabric.world_size)
         if self._config.target_kl is None:
             return
         limit = _NORMALIZER_KL_LIMIT * self._config.target_kl

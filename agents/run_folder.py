@@ -8,7 +8,7 @@ from agents.config import TrainConfig
 from motion_lib.errors import InputError, error_context
 from motion_lib.paths import user_path
 from protomotions_eval.evaluator.reweighting import FAILURE_LISTS
-from protomotions_eval.integrations.periodic import OF_TRAINING_CLIPS
+from protomotions_eval.integrations.periodic import TRAINING_EVAL_NAME
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 
 LAST, BEST = f"last{SUFFIX}", f"best{SUFFIX}"
@@ -17,7 +17,7 @@ VALIDATION = "validation"
 
 def check_folder(out: Path, config: TrainConfig, validating: bool) -> None:
     """Refuses a run that would replace one of its inputs, or files that it did not write."""
-    results = [out / OF_TRAINING_CLIPS, *[out / VALIDATION] * validating]
+    results = [out / TRAINING_EVAL_NAME, *[out / VALIDATION] * validating]
     for path in _inputs(config):
         if any(path.resolve().is_relative_to(own.resolve()) for own in (out / LAST, out / BEST, *results)):
             raise InputError(f"{path}: the run would replace this input; copy it elsewhere, or choose another --out")

@@ -96,7 +96,8 @@ def state_bytes(evaluator: pe.MimicEvaluator) -> int:
     scheduler, device = evaluator._scheduler(), evaluator.env.device
     with shared_stream(device), fixed_arithmetic(device):
         scheduler.prepare(len(evaluator.motion_lib))
-    batches = [tensor for rollout in scheduler._rollouts.values() for tensor in rollout.live_state().values()]
+    states = [part.live_state() for rollout in scheduler._rollouts.values() for part in (rollout, rollout.env)]
+    batches = [tensor for state in states for tensor in state.values()]
     # Batches share some tensors, of which the largest view is the whole.
     own = {tensor.data_ptr(): tensor for tensor in sorted(batches, key=len)}
     return sum(it.nbytes for state in (evaluator.table._rows, evaluator.env.live_state(), own) for it in state.values())

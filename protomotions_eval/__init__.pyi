@@ -23,8 +23,9 @@ from .evaluator.scheduler import Progress as Progress
 from .integrations.lerobot.policy import load_lerobot as load_lerobot
 from .integrations.loading import load_policy as load_policy
 from .integrations.periodic import PeriodicEvaluation as PeriodicEvaluation
+from .integrations.periodic import TrainingLog as TrainingLog
 from .integrations.remote.client import connect as connect
-from .integrations.remote.link import RemoteError as RemoteError
+from .integrations.remote.connection import RemoteError as RemoteError
 from .integrations.rsl_rl import RunnerHook as RunnerHook
 from .integrations.rsl_rl import Sampling as Sampling
 from .integrations.rsl_rl import hook_rsl_rl as hook_rsl_rl

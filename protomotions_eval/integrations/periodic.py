@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
 MAX_FAILURES_IN_A_ROW = 3
-OF_TRAINING_CLIPS = "eval"
+TRAINING_EVAL_NAME = "eval"
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class PeriodicEvaluation:
         evaluator: MimicEvaluator,
         fabric: "Fabric | TrainingLog",
         folder: str | Path | None,
-        name: str = OF_TRAINING_CLIPS,
+        name: str = TRAINING_EVAL_NAME,
     ) -> None:
         self.evaluator, self._trainer, self._name = evaluator, fabric, name
         self._folder = None if folder is None else user_path(folder)
@@ -82,7 +82,7 @@ class PeriodicEvaluation:
             return None
         self.failures_in_a_row = 0
         self._record(result, epoch, started)
-        if self._trainer.global_rank == 0 and self._folder is not None and self._name == OF_TRAINING_CLIPS:
+        if self._trainer.global_rank == 0 and self._folder is not None and self._name == TRAINING_EVAL_NAME:
             names = (self._folder / self._name / "failed_clips.txt").read_bytes()
             write_atomically(self._folder / FAILURE_LISTS, {f"epoch_{epoch:08}.txt": names})
         return result

@@ -36,7 +36,7 @@ class NetworkConfig(Config):
 
 
 class Normalizer(nn.Module):
-    """Standardises observations. Only `absorb` updates the statistics, in train mode and in eval mode alike."""
+    """Standardises observations. Only `update` updates the statistics, in train mode and in eval mode alike."""
 
     mean: torch.Tensor
     variance: torch.Tensor
@@ -51,7 +51,7 @@ class Normalizer(nn.Module):
     def forward(self, observation: torch.Tensor) -> torch.Tensor:
         return ((observation - self.mean) / (self.variance.sqrt() + 0.01)).clamp(-10, 10)
 
-    def absorb(self, mean: torch.Tensor, variance: torch.Tensor, count: int) -> None:
+    def update(self, mean: torch.Tensor, variance: torch.Tensor, count: int) -> None:
         """Updates the running mean and variance in place with those of a batch of `count` observations."""
         self.count += count
         share, shift = (count / self.count).float(), mean - self.mean

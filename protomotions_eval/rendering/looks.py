@@ -19,7 +19,7 @@ SHOWN, HIDDEN = 2, 3
 _Shape = dict[str, Any]
 
 
-def dressed(robot: Robot, meshes: Path | None = None) -> mujoco.MjSpec:
+def visual_spec(robot: Robot, meshes: Path | None = None) -> mujoco.MjSpec:
     """Returns `robot.spec()` with visual geoms. The bodies, joints, floor and `qpos` layout are unchanged.
 
     A robot whose MJCF has visual-only geoms keeps them. One with the G1's links gets the G1's built-in shapes.

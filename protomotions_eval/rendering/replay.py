@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 from motion_lib.clip import root_rotation
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.model.robot import Robot
-from protomotions_eval.rendering.looks import HIDDEN, dressed
+from protomotions_eval.rendering.looks import HIDDEN, visual_spec
 
 GHOST_RGB = (0, 150, 255)
 _GHOST_OPACITY = 0.65
@@ -68,10 +68,10 @@ class ReplayRenderer:
         (height, width), oversampling, worlds = self._quality
         view = _CAMERA, (height * oversampling, width * oversampling), worlds, device
         background = (_LIT_TILES.mean(axis=0) / 255).tolist()
-        self._scene = Renderer(_scene(dressed(robot, meshes)), *view, background=background)
-        self._ghost = Renderer(_ghost(dressed(robot, meshes)), *view, use_shadows=False)
+        self._scene = Renderer(_scene(visual_spec(robot, meshes)), *view, background=background)
+        self._ghost = Renderer(_ghost(visual_spec(robot, meshes)), *view, use_shadows=False)
 
-    def film(self, qpos: np.ndarray, ref_qpos: np.ndarray, fps: float) -> Iterator[Frame]:
+    def render(self, qpos: np.ndarray, ref_qpos: np.ndarray, fps: float) -> Iterator[Frame]:
         """Yields a frame for each pose [frames, 7 + joints]. The ghost stays beside the robot even if that drifts."""
         robot, ghost = _turned_to_camera(qpos, ref_qpos)
         path, ref_path = (
@@ -199,11 +199,13 @@ class Overlay:
     def image(self) -> np.ndarray:
         return np.asarray(self._image)
 
-    def label(self, text: str, colour: RGB, *, right: bool = False, bottom: bool = False, room: float = 1.0) -> None:
+    def label(
+        self, text: str, colour: RGB, *, right: bool = False, bottom: bool = False, max_width: float = 1.0
+    ) -> None:
         """Draws a line of text in a corner, shortened to at most the given share of the frame's width."""
         unit, (width, height) = self._unit, self._image.size
         margin, padding, tall = _MARGIN * unit, 7 * unit, 22 * unit
-        text = _shortened(text, self._font, room * width - 2 * (margin + padding))
+        text = _shortened(text, self._font, max_width * width - 2 * (margin + padding))
         wide = self._font.getlength(text) + 2 * padding
         x, y = width - margin - wide if right else margin, height - margin - tall if bottom else margin
         self._draw.rounded_rectangle([x, y, x + wide, y + tall], 4 * unit, fill=(*colour, 230))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 
-from protomotions_eval.rendering.looks import dressed
+from protomotions_eval.rendering.looks import visual_spec
 from protomotions_eval.rendering.renderer import Renderer
 from protomotions_eval.runtime.kernels import floats, ints
 from protomotions_eval.tasks.task import PARKED, Lighting, Look, Scene, Stage, Task, Vector
@@ -109,7 +109,7 @@ def head_model(task: Task) -> mujoco.MjModel:
 
 def overhead_model(task: Task, centre: np.ndarray, radius: float) -> mujoco.MjModel:
     """Returns a model whose camera sees a sphere of this centre and radius, from above the robot's right shoulder."""
-    spec, pitch, heading, fovy = dressed(task.embodiment.robot), 50.0, 55.0, 40.0
+    spec, pitch, heading, fovy = visual_spec(task.embodiment.robot), 50.0, 55.0, 40.0
     forward = Rotation.from_euler("yz", [pitch, heading], degrees=True).apply([1, 0, 0])
     position = centre - forward * radius / np.sin(np.radians(fovy / 2))
     _add_camera(spec.worldbody, position, pitch, fovy, heading)

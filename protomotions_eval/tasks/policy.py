@@ -61,4 +61,4 @@ class ChunkPolicy(ABC):
 
     @abstractmethod
     def predict(self, sight: Sight) -> torch.Tensor:
-        """Returns chunks on any device: [rows, steps, 40] as `semantic_v3`, or [rows, steps, 64 or 66] for a decoder."""
+        """Returns chunks on any device: [rows, steps, 40] as `semantic_v3`, or 64 or 66 wide for a decoder."""

@@ -16,9 +16,9 @@ from protomotions_eval.integrations.lerobot.dataset import (
     G1,
     DatasetEpisode,
     Recorded,
-    drafting,
-    numbers,
-    pictures,
+    image_feature,
+    open_dataset_writer,
+    vector_feature,
 )
 from protomotions_eval.integrations.loading import PolicySource, open_inputs
 from protomotions_eval.integrations.remote.arena import ROBOT_TYPE
@@ -57,7 +57,7 @@ def record_tracker(
 
     `repeats` defaults to 1, since a score's further repeats would fill the dataset with near copies.
     """
-    with drafting(out) as draft:
+    with open_dataset_writer(out) as writer:
         policy, motion_lib, options = open_inputs(ScoreConfig, policy, motions, config, settings)
         options = options.model_copy(update={"repeats": options.repeats or 1})
         if (fps := policy.contract.control_fps) % 1:
@@ -66,7 +66,7 @@ def record_tracker(
         def store_rows(recorder: Recorder, rollout: Rollout) -> None:
             jobs, steps, rows = recorder.drain(faultless=False)
             for own in np.split(np.arange(len(jobs)), np.flatnonzero(np.diff(jobs)) + 1) if len(jobs) else ():
-                draft.hold(jobs[own[0]], rows[own], is_start=steps[own[0]] == 1)
+                writer.append_steps(jobs[own[0]], rows[own], is_start=steps[own[0]] == 1)
 
         def make_recorder(rollout: Any) -> Recorder:
             state, observation = rollout.env.state, rollout.env.observation
@@ -81,7 +81,7 @@ def record_tracker(
         def episodes() -> Iterator[DatasetEpisode]:
             jobs = evaluator.table.job(played.motion_ids, 0, played.repeats).tolist()
             for job, clip, success in zip(jobs, played.clips, played.primary.success.tolist(), strict=True):
-                qpos, qvel, observations, actions = draft.release(job, widths)
+                qpos, qvel, observations, actions = writer.pop_episode(job, widths)
                 if len(qpos) and (success or keep_failures):
                     states = protocol.encode_states(env.robot, qpos, qvel, float(protocol.heading_of(qpos[0])))
                     name = clip.name.encode(errors="replace").decode()
@@ -91,13 +91,13 @@ def record_tracker(
 
         joints = [env.robot.joint_names[joint] for joint in JointMap(policy.contract, env.robot).robot_joints]
         features = {
-            STATE: numbers(protocol.state_names(env.robot)),
-            _OBSERVATION: numbers([f"{term}.{i}" for term, width in env.observer.widths for i in range(width)]),
-            ACTION: numbers([f"action.{joint}" for joint in joints]),
-            _POSE: numbers([*_ROOT_NAMES, *env.robot.joint_names]),
+            STATE: vector_feature(protocol.state_names(env.robot)),
+            _OBSERVATION: vector_feature([f"{term}.{i}" for term, width in env.observer.widths for i in range(width)]),
+            ACTION: vector_feature([f"action.{joint}" for joint in joints]),
+            _POSE: vector_feature([*_ROOT_NAMES, *env.robot.joint_names]),
         }
         robot_type = G1 if options.robot is None else options.robot.stem
-        return draft.publish(episodes(), features, int(fps), robot_type, result)
+        return writer.write(episodes(), features, int(fps), robot_type, result)
 
 
 def record_task(
@@ -119,19 +119,19 @@ def record_task(
     if settings.get("config") is None or "seed" not in read_yaml(settings["config"]):
         settings.setdefault("seed", DEMONSTRATION_SEED)
     ended: list[Episode] = []  # Their rows wait on disk, so memory does not grow with them.
-    with drafting(out) as draft:
+    with open_dataset_writer(out) as writer:
 
-        def hold(episode: Episode) -> None:
-            draft.hold(episode.job, np.hstack([episode.qpos, episode.qvel, episode.actions]))
+        def keep(episode: Episode) -> None:
+            writer.append_steps(episode.job, np.hstack([episode.qpos, episode.qvel, episode.actions]))
             ended.append(replace(episode, qpos=_NO_ROWS, qvel=_NO_ROWS, actions=_NO_ROWS))
 
-        result = score_task(task, policy, on_episode=hold, **settings)
+        result = score_task(task, policy, on_episode=keep, **settings)
         runner, robot = ended[0].runner, ended[0].task.embodiment.robot
 
         def episodes() -> Iterator[DatasetEpisode]:
             for bare in sorted(ended, key=lambda episode: episode.job):
                 if bare.success or keep_failures:
-                    qpos, qvel, actions = draft.release(bare.job, [robot.model.nq, robot.model.nv, runner.width])
+                    qpos, qvel, actions = writer.pop_episode(bare.job, [robot.model.nq, robot.model.nv, runner.width])
                     whole = replace(bare, qpos=qpos, qvel=qvel)
                     yield DatasetEpisode(
                         bare.task.instruction, bare.success, actions, {IMAGE: whole.images(), STATE: whole.states}
@@ -143,8 +143,8 @@ def record_task(
             hands = action_names[-len(protocol.HANDS) :]
             action_names = [*(f"action.latent64.{i}" for i in range(protocol.LATENT_SIZE)), *hands][: runner.width]
         features = {
-            IMAGE: pictures(runner.image_size, video),
-            STATE: numbers(protocol.state_names(robot)),
-            ACTION: numbers(action_names),
+            IMAGE: image_feature(runner.image_size, video),
+            STATE: vector_feature(protocol.state_names(robot)),
+            ACTION: vector_feature(action_names),
         }
-        return draft.publish(episodes(), features, int(protocol.FPS), robot_type, result)
+        return writer.write(episodes(), features, int(protocol.FPS), robot_type, result)

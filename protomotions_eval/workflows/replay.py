@@ -28,7 +28,7 @@ from protomotions_eval.tasks.tracking import ScoreConfig
 from protomotions_eval.utils.files import is_url, prepare_folder, result_lock, staging_folder
 from protomotions_eval.utils.ownership import check_replaceable
 from protomotions_eval.workflows.trajectories import Row, play_again
-from protomotions_eval.workflows.videos import SECONDS, VideoComposer, video_path, write_take
+from protomotions_eval.workflows.videos import SECONDS, VideoComposer, video_path, write_episode_video
 
 _SELECTION = {"motions", "only", "exclude", "skip_bad"}
 _CLIP_KEYS = sorted(MotionsConfig.model_fields.keys() - _SELECTION)
@@ -107,7 +107,7 @@ def replay(
     robot, policy = stored_robot(origin, config), stored_policy(origin, policy)
     library = library_with(row, origin, motions, policy, robot, config)
     composer = VideoComposer(robot, config, library.fps, None if meshes is None else Path(meshes))
-    (trajectory,) = play_again(policy, library, robot, config, [row])
+    (trajectory,) = play_again(policy, library, config, [row])
     if (difference := row.difference(trajectory.row)) and not allow_different:
         raise ReplayMismatchError(
             f"{row.clip}, repeat {row.repeat}, did not repeat: {difference}. "
@@ -118,7 +118,7 @@ def replay(
     if out is None:
         # The video is staged, because another process may replace the result and write a video of the same name.
         with staging_folder(prepare_folder(video.parent)) as staging:
-            item = write_take(composer, row, trajectory, staging / video.name, seconds)
+            item = write_episode_video(composer, row, trajectory, staging / video.name, seconds)
             with result_lock(folder):
                 if load_summary(folder) != result.summary:
                     raise InputError(f"{folder}: another result has replaced this one; replay the episode again")
@@ -126,7 +126,7 @@ def replay(
                 add_media(folder, [item])
                 write_report(folder, result)
     else:
-        item = write_take(composer, row, trajectory, video, seconds)
+        item = write_episode_video(composer, row, trajectory, video, seconds)
     played, qpos = trajectory.row, trajectory.qpos[1 : trajectory.row.last_step + 1]
     return Replay(video, item.caption, row.clip, row.repeat, played.last_step, played.failure, qpos, difference)
 

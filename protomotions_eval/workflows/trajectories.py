@@ -73,9 +73,7 @@ class Trajectory(NamedTuple):
     provenance: Provenance
 
 
-def play_again(
-    policy: Policy, motion_lib: MotionLib, robot: Any, config: TrackingConfig, rows: Sequence[Row]
-) -> list[Trajectory]:
+def play_again(policy: Policy, motion_lib: MotionLib, config: TrackingConfig, rows: Sequence[Row]) -> list[Trajectory]:
     """Plays the rows' episodes in one batch, with the config's mode and seed. The library may hold more clips."""
     wanted = {row.clip_sha256 for row in rows}
     stored = [motion_lib.stored(i) for i, clip in enumerate(motion_lib.clips) if clip.digest in wanted]

@@ -59,10 +59,10 @@ def add_videos(
     rows, items = [Row.at(columns, index) for index in choose(columns, count)], []
     with counting_bar(f"Success {result.success_rate:.1%}. Filming", 0, len(rows), progress) as advance:
         composer = VideoComposer(robot, config, motion_lib.fps, meshes)
-        for row, replayed in zip(rows, play_again(policy, motion_lib, robot, config, rows), strict=True):
+        for row, replayed in zip(rows, play_again(policy, motion_lib, config, rows), strict=True):
             if difference := row.difference(replayed.row):
                 _log.warning("%s did not repeat, and its video says so: %s", printable(row.clip), difference)
-            items.append(write_take(composer, row, replayed, video_path(folder, row, replayed)))
+            items.append(write_episode_video(composer, row, replayed, video_path(folder, row, replayed)))
             add_media(folder, items[-1:])
             advance()
     return items
@@ -85,7 +85,7 @@ def video_path(folder: str | Path, row: Row, replayed: Trajectory) -> Path:
     return media_path(folder, f"{row.clip} {row.repeat}{another} {row.clip_sha256[:8]}", ".mp4")
 
 
-def write_take(
+def write_episode_video(
     composer: "VideoComposer", row: Row, replayed: Trajectory, path: Path, seconds: float = SECONDS
 ) -> MediaItem:
     """Writes a video. If the replay is not the row's episode, every frame says so and the item names no row."""
@@ -136,11 +136,11 @@ class VideoComposer:
         qpos, ref_qpos = replayed.qpos[posed], replayed.ref_qpos[posed]
         drifts = np.linalg.norm((qpos - ref_qpos)[:, :2], axis=1)
         clip_steps = len(replayed.ref_qpos) - 1
-        for step, drift, frame in zip(steps, drifts, self._renderer.film(qpos, ref_qpos, self.fps), strict=True):
+        for step, drift, frame in zip(steps, drifts, self._renderer.render(qpos, ref_qpos, self.fps), strict=True):
             overlay, has_failed = Overlay(frame.image), bool(row.failure) and step >= row.last_step
             if has_failed and row.failure_body:
                 overlay.ring(frame.bodies[self._robot.body_index(row.failure_body)], RED)
-            overlay.label(title, INK, room=0.85)
+            overlay.label(title, INK, max_width=0.85)
             overlay.label("reference", GHOST_RGB, right=True)
             if has_failed:
                 overlay.label(self.verdict(row), RED, bottom=True)

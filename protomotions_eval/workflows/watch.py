@@ -14,10 +14,11 @@ from motion_lib.errors import InputError, error_context, printable
 from motion_lib.formats.pickles import load_torch
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
-from protomotions_eval.env.tracking import check_contract
+from motion_lib.sources import Paths
+from protomotions_eval.env.robot_env import check_contract
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.integrations.loading import load_policy
-from protomotions_eval.model.motions import Paths, load_motions
+from protomotions_eval.model.motions import load_motions
 from protomotions_eval.model.robot import Robot
 from protomotions_eval.policies.checkpoint import SUFFIX, Checkpoint
 from protomotions_eval.policies.contract_files import load_contract

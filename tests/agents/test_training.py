@@ -219,7 +219,7 @@ def test_advantages_are_discounted_sums_that_stop_at_an_episodes_end():
 def test_the_normaliser_pools_batches_exactly():
     samples, normalizer = torch.randn(90, 3, generator=torch.Generator().manual_seed(0)).cumsum(0), Normalizer(3)
     for batch in samples.split([10, 50, 30]):
-        normalizer.absorb(batch.mean(0), batch.var(0, correction=0), len(batch))
+        normalizer.update(batch.mean(0), batch.var(0, correction=0), len(batch))
     torch.testing.assert_close((normalizer.variance, normalizer.mean), torch.var_mean(samples, dim=0, correction=0))
 
 

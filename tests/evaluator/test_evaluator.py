@@ -73,11 +73,11 @@ def test_the_tail_moves_to_smaller_batches(sim, always_shrink):
     assert rows(results[True]) == rows(results[False])
 
 
-def test_batches_share_the_memory_of_one_history(sim):
+def test_batches_share_the_memory_of_one_history(sim, always_shrink):
     evaluator, batches = make_evaluator(sim, [*(swaying(i, 4) for i in range(7)), swaying(99, 60)], 8), set()
     evaluator.on_progress = lambda now: batches.add(now.rollout)
     evaluator.evaluate()
-    assert len({batch.live_state()["trail.jerks"].data_ptr() for batch in batches}) == 1 < len(batches)
+    assert len({batch.live_state()["history.jerks"].data_ptr() for batch in batches}) == 1 < len(batches)
 
 
 def test_jobs_refill_longest_first_in_the_given_envs_while_the_others_replay():
@@ -306,4 +306,5 @@ def test_recorders_combine_and_follow_episodes_into_smaller_batches(sim, always_
     assert len(seen) == saved.steps.sum() == result.effort.scored_steps
     for job in range(len(saved)):
         poses = np.array([seen[job, step + 1] for step in range(saved.steps[job])])
-        np.testing.assert_array_equal(saved.stored(job).qpos[1:, 2:], poses[:, 2:])
+        # A library normalises the quaternions that it is given.
+        np.testing.assert_allclose(saved.stored(job).qpos[1:, 2:], poses[:, 2:], atol=1e-6)

@@ -8,7 +8,7 @@ import torch
 
 import protomotions_eval as pe
 from protomotions_eval.integrations.remote.client import connect
-from protomotions_eval.integrations.remote.link import RemoteError
+from protomotions_eval.integrations.remote.connection import RemoteError
 from protomotions_eval.tasks.policy import ChunkPolicy
 from protomotions_eval.tasks.protocol import encode_actions
 from protomotions_eval.workflows.task import score_task

@@ -9,7 +9,7 @@ import pytest
 from scipy.spatial import ConvexHull
 
 import protomotions_eval as pe
-from protomotions_eval.rendering.looks import dressed
+from protomotions_eval.rendering.looks import visual_spec
 from protomotions_eval.rendering.replay import ReplayRenderer
 from protomotions_eval.runtime.kernels import open_device
 from tests.support.helpers import STANDING, swaying
@@ -39,12 +39,12 @@ def test_looks_change_no_bit_of_the_physics():
         return data.qpos.tobytes()
 
     robot = pe.g1()
-    assert trajectory(robot.model) == trajectory(robot.spec().compile()) == trajectory(dressed(robot).compile())
+    assert trajectory(robot.model) == trajectory(robot.spec().compile()) == trajectory(visual_spec(robot).compile())
     assert robot.model.geom_contype.all() and robot.spec().compile().ngeom == robot.model.ngeom
 
 
 def test_the_g1s_primitives_are_symmetric_and_as_tall_as_a_g1():
-    model = dressed(pe.g1()).compile()
+    model = visual_spec(pe.g1()).compile()
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
     centres = data.geom_xpos[shown(model)]
@@ -59,19 +59,19 @@ def test_a_folder_of_link_meshes_takes_the_primitives_place(tmp_path):
     for name in (*pe.g1().link_names, *EXTRA_MESHES):
         write_cube(tmp_path / f"{name}.STL", 0.02)
     write_cube(tmp_path / "torso_link_rev_1_0.stl", 0.1)
-    model = dressed(pe.g1(), tmp_path).compile()
+    model = visual_spec(pe.g1(), tmp_path).compile()
     assert model.geom_type[shown(model)].tolist() == [MESH] * 35
     large = model.geom_bodyid[shown(model) & (model.geom_rbound > 0.1)]
     assert large.tolist() == [model.body("torso_link").id]
 
     (tmp_path / "right_knee_link.STL").write_text("version https://git-lfs")
     with pytest.raises(pe.InputError, match="right_knee_link"):
-        dressed(pe.g1(), tmp_path)
+        visual_spec(pe.g1(), tmp_path)
     (tmp_path / "right_knee_link.STL").unlink()
     with pytest.raises(pe.InputError, match=r"has no right_knee_link\.STL"):
-        dressed(pe.g1(), tmp_path)
+        visual_spec(pe.g1(), tmp_path)
     with pytest.raises(pe.InputError, match="no such folder"):
-        dressed(pe.g1(), tmp_path / "elsewhere")
+        visual_spec(pe.g1(), tmp_path / "elsewhere")
 
 
 def test_another_robot_without_looks_shows_its_collision_shapes(tmp_path):
@@ -80,9 +80,9 @@ def test_another_robot_without_looks_shows_its_collision_shapes(tmp_path):
     for geom in spec.geoms:
         geom.group = 3
     robot = pe.Robot(write_robot(tmp_path, spec))
-    assert shown(dressed(robot).compile()).sum() == len(spec.geoms)
+    assert shown(visual_spec(robot).compile()).sum() == len(spec.geoms)
     with pytest.raises(pe.InputError, match="for the G1's links"):
-        dressed(robot, tmp_path)
+        visual_spec(robot, tmp_path)
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_a_robots_own_mesh_is_rendered_in_its_colour_and_in_the_ghost(tmp_path):
     spec.body("pelvis").add_geom(type=MESH, meshname="crate", rgba=[0, 1, 0, 1], contype=0, conaffinity=0, group=1)
     robot = pe.Robot(write_robot(tmp_path, spec))
     qpos = robot.model.qpos0[None]
-    (frame,) = ReplayRenderer(robot, open_device("cpu")).film(qpos, qpos, 25)
+    (frame,) = ReplayRenderer(robot, open_device("cpu")).render(qpos, qpos, 25)
     green = frame.image[..., 1].astype(int) - frame.image[..., 2] > 75
     assert green.sum() > 8000 and is_ghost(frame.image).sum() > green.sum()
 
@@ -105,7 +105,7 @@ def test_the_camera_follows_and_each_figure_has_its_own_pose():
     raised[:, 7 + pe.g1().joint_names.index("left_shoulder_pitch_joint")] = -2.8
     far[:, :2] = 40.25, -7
     still, ghost_waves, robot_waves, drifted = (
-        next(renderer.film(*poses, 25)) for poses in [(qpos, qpos), (qpos, raised), (raised, qpos), (qpos, far)]
+        next(renderer.render(*poses, 25)) for poses in [(qpos, qpos), (qpos, raised), (raised, qpos), (qpos, far)]
     )
     left, right = np.s_[:, :320], np.s_[:, 320:]
     assert is_black(still.image[left]).sum() > 300 and not is_black(still.image[right]).any()
@@ -121,7 +121,7 @@ def test_the_camera_follows_and_each_figure_has_its_own_pose():
     assert not is_black(still.image[row - 1 : row + 2, column - 1 : column + 2]).any()
     walking = qpos.copy()
     walking[:, 0] = 0, 5, 9.9
-    *_, last = renderer.film(walking, walking, fps=0.1)
+    *_, last = renderer.render(walking, walking, fps=0.1)
     assert last.bodies == pytest.approx(still.bodies)
     ghost = is_ghost(last.image) & is_ghost(still.image)
     assert (np.abs(last.image.astype(int) - still.image)[ghost] > 3).mean() > 0.05

@@ -314,7 +314,7 @@ def pipeline_export(folder, **control):
 def our_checkpoint(folder, kind):
     config = NetworkConfig(kind=kind, hidden=(32,), memory_size=8, latent_size=4)
     tracker = seeded(lambda: make_tracker(config, WIDTH, JOINTS))
-    tracker.normalizer.absorb(torch.linspace(-1, 1, WIDTH), torch.linspace(0.5, 4, WIDTH), 10)
+    tracker.normalizer.update(torch.linspace(-1, 1, WIDTH), torch.linspace(0.5, 4, WIDTH), 10)
     header = Header(contract=CONTRACT, network=config, observation_size=WIDTH, joints=JOINTS, trainer={})
     file = folder / "last.safetensors"
     file.write_bytes(Checkpoint(header, under("model.policy.module", tracker.state_dict())).to_bytes())

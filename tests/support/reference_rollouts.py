@@ -37,7 +37,8 @@ def assert_matches(result, expected):
 
 
 def score_against(data, name, policy, *motions, **settings):
-    result = pe.score(policy, *motions, criteria="fall,beyondmimic", repeats=1, **settings)
+    """The reference plays each clip once and whole, with any start glitch."""
+    result = pe.score(policy, *motions, criteria="fall,beyondmimic", repeats=1, trim_start=0, **settings)
     rows = reference(data, name)
     assert_matches(result, [rows[clip.name] for clip in result.episodes.clips])
     return result

@@ -45,7 +45,7 @@ def test_a_slightly_wrong_contract_misses_the_reference(data):
 
 @pytest.mark.slow
 def test_b_fence1_on_its_embedded_clip(data, sim):
-    result = pe.score(data / "g1-moves/policy/B_Fence1.onnx", criteria="fall,beyondmimic", sim=sim)
+    result = pe.score(data / "g1-moves/policy/B_Fence1.onnx", criteria="fall,beyondmimic", repeats=1, sim=sim)
     expected, found = next(iter(reference(data, "B_Fence1").values())), result.episodes.columns()
     assert_matches(result, [expected])
     assert found["steps"] == 1618

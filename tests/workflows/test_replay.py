@@ -72,7 +72,7 @@ def test_episodes_played_again_in_one_batch_have_their_rows(sim, settings):
     rows = rows_of(pe.Scorer(library, config).score(policy))
     chosen = [rows[2], rows[7], rows[1]]
     assert chosen[0].failure and not chosen[1].failure and chosen[0].steps != chosen[2].steps
-    takes = play_again(policy, library, pe.g1(), config.model_copy(update={"num_envs": 2}), chosen)
+    takes = play_again(policy, library, config.model_copy(update={"num_envs": 2}), chosen)
     assert [take.row for take in takes] == chosen
 
     # MuJoCo's own kinematics finds the fall in the poses, on the step of the row.
@@ -83,7 +83,7 @@ def test_episodes_played_again_in_one_batch_have_their_rows(sim, settings):
     assert take.row.failure == "anchor_height_error"
     assert np.argmax(np.ptp(heights, axis=1) > 0.25) == chosen[0].steps + 1 < len(take.qpos) - 1
 
-    controls = play_again(policy, library, pe.g1(), config.model_copy(update={"seed": 8}), chosen[:2])
+    controls = play_again(policy, library, config.model_copy(update={"seed": 8}), chosen[:2])
     assert all(row.difference(control.row) for row, control in zip(chosen, controls, strict=False))
 
 
@@ -93,7 +93,7 @@ def test_an_episode_that_overflowed_has_the_poses_of_a_roomy_run():
     rows = rows_of(pe.Scorer(library, config).score(policy))
     cramped = pe.ScoreConfig(sim="warp", repeats=1, room={"constraints": 32})
     assert pe.Scorer(library, cramped).score(policy).effort.episodes_redone
-    (roomy,), (redone,) = (play_again(policy, library, pe.g1(), it, rows) for it in (config, cramped))
+    (roomy,), (redone,) = (play_again(policy, library, it, rows) for it in (config, cramped))
     assert redone.row == rows[0] and len(redone.qpos) == 13 and np.array_equal(redone.qpos, roomy.qpos)
 
 

@@ -20,8 +20,8 @@ import protomotions_eval as pe
 from protomotions_eval.cli import main
 from protomotions_eval.integrations.remote.batched import TrackerDescription
 from protomotions_eval.integrations.remote.client import connect
+from protomotions_eval.integrations.remote.connection import RemoteError
 from protomotions_eval.integrations.remote.handlers import TrackerService
-from protomotions_eval.integrations.remote.link import RemoteError
 from protomotions_eval.model.motions import save_library
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.tasks.touch import TOUCH

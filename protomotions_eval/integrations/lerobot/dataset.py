@@ -40,35 +40,35 @@ class Recorded(NamedTuple):
     frames: int
 
 
-def numbers(names: Sequence[str]) -> Feature:
+def vector_feature(names: Sequence[str]) -> Feature:
     return {"dtype": "float32", "shape": (len(names),), "names": list(names)}
 
 
-def pictures(size: tuple[int, int], video: bool) -> Feature:
+def image_feature(size: tuple[int, int], video: bool) -> Feature:
     if video and min(size) < _MIN_VIDEO_SIDE:
         raise InputError(f"video needs {_MIN_VIDEO_SIDE} pixels a side; raise --image-size, or drop --video")
     return {"dtype": "video" if video else "image", "shape": (*size, 3), "names": ["height", "width", "channels"]}
 
 
-class DatasetDraft:
+class DatasetWriter:
     """Builds a dataset in a scratch folder. LeRobot takes one episode at a time, so steps are buffered on disk."""
 
     def __init__(self, scratch: Path, out: Path) -> None:
         self._scratch, self._out = scratch, out
 
-    def hold(self, job: int, rows: np.ndarray, is_start: bool = True) -> None:
+    def append_steps(self, job: int, rows: np.ndarray, is_start: bool = True) -> None:
         """Appends float32 rows to a job's buffer. With `is_start`, they replace its earlier rows."""
         with (self._scratch / str(job)).open("wb" if is_start else "ab") as file:
             file.write(rows.tobytes())
 
-    def release(self, job: int, widths: Sequence[int]) -> list[np.ndarray]:
+    def pop_episode(self, job: int, widths: Sequence[int]) -> list[np.ndarray]:
         """Removes a job's buffer, and returns its rows before the first non-finite one as arrays [steps, width]."""
         file = self._scratch / str(job)
         rows = np.fromfile(file, np.float32).reshape(-1, sum(widths))
         file.unlink()
         return np.hsplit(rows[np.logical_and.accumulate(np.isfinite(rows).all(axis=1))], np.cumsum(widths)[:-1])
 
-    def publish(
+    def write(
         self, episodes: Iterable[DatasetEpisode], features: Features, fps: int, robot_type: str, result: Result
     ) -> Recorded:
         """Writes the dataset, and moves it to the output folder once it is complete."""
@@ -92,7 +92,7 @@ class DatasetDraft:
 
 
 @contextmanager
-def drafting(out: str | Path) -> Iterator[DatasetDraft]:
+def open_dataset_writer(out: str | Path) -> Iterator[DatasetWriter]:
     """Checks before a long run that a dataset can be written to `out`. After an error, no partial dataset is left."""
     out = user_path(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -102,7 +102,7 @@ def drafting(out: str | Path) -> Iterator[DatasetDraft]:
     with importing_lerobot():
         import lerobot.datasets  # noqa: F401
     with staging_folder(prepare_folder(out.parent)) as scratch:
-        yield DatasetDraft(scratch, out)
+        yield DatasetWriter(scratch, out)
 
 
 def _add_episode(dataset: Any, episode: DatasetEpisode) -> None:

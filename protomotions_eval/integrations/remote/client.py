@@ -9,7 +9,7 @@ from torch import nn
 from motion_lib.errors import InputError
 from protomotions_eval.integrations.remote import arena, batched
 from protomotions_eval.integrations.remote.batched import CameraDescription, TrackerDescription, float_rows
-from protomotions_eval.integrations.remote.link import Link, checking_reply, concatenate
+from protomotions_eval.integrations.remote.connection import Connection, checking_reply, concatenate
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.tasks.policy import ChunkPolicy, Sight, check_action_width
 
@@ -31,47 +31,47 @@ def connect(
         timeout: Seconds to wait for a reply. The default is `$PROTOMOTIONS_EVAL_TIMEOUT`, or else 120.
         image_size: The height and width of the images for a HumanoidArena server. The default is 480 x 640.
     """
-    links = [Link(url, timeout) for url in ([urls] if isinstance(urls, str) else urls)]
-    if not links or len({link.url for link in links}) < len(links):
+    connections = [Connection(url, timeout) for url in ([urls] if isinstance(urls, str) else urls)]
+    if not connections or len({connection.url for connection in connections}) < len(connections):
         raise InputError("give at least one server's URL, and each only once")
-    servers = [_client(link, stateless, image_size or arena.IMAGE_SIZE) for link in links]
+    servers = [_client(connection, stateless, image_size or arena.IMAGE_SIZE) for connection in connections]
     return servers[0] if len(servers) == 1 else _MultiServerClient(servers)
 
 
-def _client(link: Link, stateless: bool, image_size: tuple[int, int]) -> ChunkPolicy:
-    served = link.describe()
+def _client(connection: Connection, stateless: bool, image_size: tuple[int, int]) -> ChunkPolicy:
+    served = connection.describe()
     if served is None:
-        return _ArenaClient(link, stateless, image_size)
+        return _ArenaClient(connection, stateless, image_size)
     if not isinstance(served, CameraDescription):
-        raise InputError(f"{link.url}: it serves a tracker, not a camera policy; give it to `score`")
-    return _BatchedClient(link, served)
+        raise InputError(f"{connection.url}: it serves a tracker, not a camera policy; give it to `score`")
+    return _BatchedClient(connection, served)
 
 
 class _BatchedClient(ChunkPolicy):
-    def __init__(self, link: Link, served: CameraDescription) -> None:
-        self._link, self.source, self.digest = link, link.url, served.digest
+    def __init__(self, connection: Connection, served: CameraDescription) -> None:
+        self._connection, self.source, self.digest = connection, connection.url, served.digest
         self.image_size, self.max_envs, self.repeatable = served.image_size, served.max_envs, served.repeatable
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> None:
         if len(slots):
             request = {"slots": torch.as_tensor(slots).long(), "seeds": torch.as_tensor(seeds).long()}
-            self._link.post_rows(batched.RESET, request, lambda rows: {})
+            self._connection.post_rows(batched.RESET, request, lambda rows: {})
 
     def predict(self, sight: Sight) -> torch.Tensor:
-        chunk = self._link.post_rows(
+        chunk = self._connection.post_rows(
             batched.PREDICT,
             {"slots": torch.as_tensor(sight.slots).long(), "images": sight.images, "state": sight.state},
             lambda rows: {"chunk": (torch.float32, (rows, "steps", "width"))},
             {"instruction": batched.text_tensor(sight.instruction)},
         )["chunk"]
-        with checking_reply(self._link.url + batched.PREDICT):
+        with checking_reply(self._connection.url + batched.PREDICT):
             check_action_width(chunk.shape[2])
         return chunk
 
 
 class _ArenaClient(ChunkPolicy):
-    def __init__(self, link: Link, stateless: bool, image_size: tuple[int, int]) -> None:
-        self._link, self.source, self.image_size = link, link.url, image_size
+    def __init__(self, connection: Connection, stateless: bool, image_size: tuple[int, int]) -> None:
+        self._connection, self.source, self.image_size = connection, connection.url, image_size
         self.max_envs = None if stateless else 1
         self._reset(None)  # In this protocol, a reset without a seed checks that the server is ready.
 
@@ -85,17 +85,17 @@ class _ArenaClient(ChunkPolicy):
             images = arena.Images(front=arena.Image.from_pixels(image.cpu().numpy()))
             observation = arena.Observation(images=images, state=state)
             request = arena.InferRequest(observation=observation, return_chunk=True, task=sight.instruction)
-            reply = self._link.post(arena.INFER, request.model_dump_json(), arena.MAX_REPLY_BYTES)
-            with checking_reply(self._link.url + arena.INFER):
+            reply = self._connection.post(arena.INFER, request.model_dump_json(), arena.MAX_REPLY_BYTES)
+            with checking_reply(self._connection.url + arena.INFER):
                 chunks.append(arena.InferReply.parse(reply).chunk()[None])
                 check_action_width(chunks[-1].shape[2])
-        with checking_reply(self._link.url + arena.INFER):
+        with checking_reply(self._connection.url + arena.INFER):
             return concatenate(chunks)
 
     def _reset(self, seed: int | None) -> None:
         request = arena.ResetRequest(seed=seed)
-        reply = self._link.post(arena.RESET, request.model_dump_json(exclude_none=True), arena.MAX_REPLY_BYTES)
-        with checking_reply(self._link.url + arena.RESET):
+        reply = self._connection.post(arena.RESET, request.model_dump_json(exclude_none=True), arena.MAX_REPLY_BYTES)
+        with checking_reply(self._connection.url + arena.RESET):
             arena.ResetReply.parse(reply)
 
 
@@ -142,12 +142,12 @@ class RemoteTracker(Policy):
     pads_itself = True
 
     def __init__(self, url: str, timeout: float | None = None) -> None:
-        link = Link(url, timeout)
-        served = link.describe()
+        connection = Connection(url, timeout)
+        served = connection.describe()
         if not isinstance(served, TrackerDescription):
-            raise InputError(f"{link.url}: it is not a tracker behind `serve`; give a camera policy to `task`")
-        super().__init__(_RemoteModule(link, served), served.contract)
-        self._url, self._served_digest = link.url, served.digest
+            raise InputError(f"{connection.url}: it is not a tracker behind `serve`; give a camera policy to `task`")
+        super().__init__(_RemoteModule(connection, served), served.contract)
+        self._url, self._served_digest = connection.url, served.digest
 
     @property
     def origin(self) -> str:
@@ -163,21 +163,21 @@ class RemoteTracker(Policy):
 class _RemoteModule(nn.Module):
     """Sends each call to the server. Its copies to the CPU synchronise, so it runs outside the step's CUDA graph."""
 
-    def __init__(self, link: Link, served: TrackerDescription) -> None:
+    def __init__(self, connection: Connection, served: TrackerDescription) -> None:
         super().__init__()
-        self._link, self._served = link, served
+        self._connection, self._served = connection, served
         self.context_size, self.noise_size = served.context_size, served.noise_size
 
     def initial_context(self, noise: torch.Tensor) -> torch.Tensor:
-        reply = self._link.post_rows(
+        reply = self._connection.post_rows(
             batched.INITIAL_CONTEXT, {"noise": noise}, lambda rows: float_rows(rows, context=self.context_size)
         )
         return reply["context"].to(noise.device)
 
     def forward(self, observation: torch.Tensor, context: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if observation.shape[1] != self._served.observation_size:
-            raise RuntimeError(f"{self._link.url} takes {self._served.observation_size}")
-        reply = self._link.post_rows(
+            raise RuntimeError(f"{self._connection.url} takes {self._served.observation_size}")
+        reply = self._connection.post_rows(
             batched.ACT,
             {"observation": observation, "context": context},
             lambda rows: float_rows(rows, action=self._served.action_size, context=self.context_size),

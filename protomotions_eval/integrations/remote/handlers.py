@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from motion_lib.errors import InputError
+from protomotions_eval.env.robot_env import check_contract
 from protomotions_eval.env.terms import TERMS
-from protomotions_eval.env.tracking import check_contract
 from protomotions_eval.integrations.remote import ProtocolError, arena, batched
 from protomotions_eval.integrations.remote.batched import CameraDescription, Tensors, TrackerDescription, float_rows
 from protomotions_eval.model.robot import Robot

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, Positive
 
 from motion_lib.errors import InputError
 from motion_lib.paths import distinct_names, user_path
-from protomotions_eval.integrations.remote.link import Link
+from protomotions_eval.integrations.remote.connection import Connection
 from protomotions_eval.policies.contract_files import BUILT_IN
 from protomotions_eval.utils.config import CommaSeparated, Config, OneOrMoreNames
 from protomotions_eval.utils.files import is_url
@@ -99,7 +99,7 @@ def locate(place: str | Path) -> str:
     a secret is refused.
     """
     if is_url(place):
-        return ",".join(Link(url).url for url in str(place).split(","))
+        return ",".join(Connection(url).url for url in str(place).split(","))
     return str(user_path(place).absolute())
 
 

@@ -11,7 +11,7 @@ from motion_lib.clip import Clip
 from motion_lib.errors import InputError, error_context
 from motion_lib.library import MotionLib
 from motion_lib.packed import open_packed
-from protomotions_eval.env.tracking import check_contract
+from protomotions_eval.env.robot_env import check_contract
 from protomotions_eval.evaluator.config import Trial
 from protomotions_eval.integrations.loading import load_policy
 from protomotions_eval.model.conditions import Mode

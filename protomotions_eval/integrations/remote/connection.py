@@ -34,7 +34,7 @@ class RemoteError(ConnectionError):
     """The HTTP status, if the server refused the request."""
 
 
-class Link:
+class Connection:
     """An HTTP connection to the server at `url`. It uses no proxy and follows no redirect."""
 
     def __init__(self, url: str, timeout: float | None = None) -> None:
