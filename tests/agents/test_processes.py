@@ -13,7 +13,7 @@ from agents.config import TrainConfig
 from motion_lib.demo import IMPOSSIBLE, demo_clips
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER, Checkpoint
 from tests.support.helpers import mixed_clips
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, training  # noqa: F401
 from tests.support.ranks_worker import evaluate
 from tests.support.result_writers import read_rows
 
@@ -68,7 +68,7 @@ def test_two_ranks_train_one_model_on_their_own_episodes_and_resume_exactly(rank
 
 
 @pytest.mark.slow
-def test_a_run_killed_while_saving_resumes_and_matches_an_unbroken_run(tmp_path, training):
+def test_a_run_killed_while_saving_resumes_and_matches_an_unbroken_run(tmp_path, training):  # noqa: F811
     assert python("-c", KILLED_WHILE_SAVING, *training, tmp_path / "killed").returncode == -signal.SIGKILL
     resumed, unbroken = (python("-m", "protomotions_eval", *training, tmp_path / name) for name in ("killed", "whole"))
     assert (resumed.returncode, unbroken.returncode) == (0, 0)
@@ -79,7 +79,7 @@ def test_a_run_killed_while_saving_resumes_and_matches_an_unbroken_run(tmp_path,
 
 
 @pytest.mark.slow
-def test_the_command_trains_on_two_ranks_and_resumes_on_one(tmp_path, training):
+def test_the_command_trains_on_two_ranks_and_resumes_on_one(tmp_path, training):  # noqa: F811
     for settings, env_steps in [("ranks=2", 2 * 6 * 36), ("epochs=7", 2 * 6 * 36 + 36)]:
         finished = python("-m", "protomotions_eval", *training, tmp_path / "run", "--set", settings)
         assert finished.returncode == 0, finished.stderr
