@@ -29,10 +29,9 @@ from protomotions_eval.model.motions import load_motions
 from protomotions_eval.policies.checkpoint import Checkpoint
 from protomotions_eval.reporting.terminal import counting_bar
 from protomotions_eval.results.result import Result
-from protomotions_eval.results.stored import remove_unfinished
 from protomotions_eval.runtime.state import section
 from protomotions_eval.tasks.tracking import build_evaluator
-from protomotions_eval.utils.files import write_atomically
+from protomotions_eval.utils.files import remove_unfinished, write_atomically
 from protomotions_eval.utils.interrupts import Interrupted, StopRequest, Terminated, stops_deferred
 
 

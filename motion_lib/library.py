@@ -23,6 +23,8 @@ _POSITION_GRID = 2.0**-24
 
 @dataclass(frozen=True)
 class ClipInfo:
+    """A clip's name, identity and origin, without its frames."""
+
     name: str
     digest: str
     """SHA-256 of the stored frames: the clip's identity, whatever its file is called."""

@@ -151,8 +151,11 @@ def _loss(factor: _Factor, effects: list[dict[str, Any]]) -> dict[str, Any]:
 
     Where some effects are found, only those count, so that the noise of a rare level does not inflate the loss.
     """
+    found = [effect for effect in effects if effect["found"]]
+    # A bend alone is the same at both ends of the range, so only the slope can tell which end is the worse.
+    has_bend = factor.span is not None and any(effect["name"] == "bend" for effect in found)
     fitted = np.zeros(len(factor.drawn))
-    for effect in [effect for effect in effects if effect["found"]] or effects:
+    for effect in effects if has_bend or not found else found:
         fitted += effect["change"] * factor.terms[effect["name"]]
     best, worst = factor.drawn[[fitted.argmax(), fitted.argmin()]].tolist()
     # A parabola that is fitted to a sharp threshold can span more than all of the success.

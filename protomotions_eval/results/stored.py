@@ -19,7 +19,6 @@ from motion_lib.lists import list_line
 from motion_lib.paths import user_path
 from protomotions_eval.results.provenance import Provenance
 from protomotions_eval.results.result import CONDITION_PREFIX, FORMAT_VERSION, VERDICT_COLUMNS, Result
-from protomotions_eval.utils.files import remove_unfinished as remove_unfinished
 from protomotions_eval.utils.files import write_atomically
 from protomotions_eval.utils.ownership import refuse_inputs
 

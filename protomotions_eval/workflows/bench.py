@@ -42,6 +42,8 @@ class BenchConfig(ScoreConfig):
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The speed and memory that `bench` measured."""
+
     engine: str
     device: str
     num_envs: int

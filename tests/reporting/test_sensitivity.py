@@ -39,6 +39,15 @@ def test_a_loss_that_may_be_chance_comes_after_a_clear_one():
     assert mass["loss"] < light["loss"]
 
 
+@pytest.mark.parametrize(("successes", "worst"), [((40, 90, 50), 0.5), ((50, 90, 40), 2.0)])
+def test_a_factor_that_hurts_at_both_ends_names_the_lower_end(successes, worst):
+    friction = np.repeat([0.5, 1.25, 2.0], 100)
+    success = np.concatenate([np.arange(100) < count for count in successes])
+    (factor,) = sensitivity(success, np.arange(300), {"friction": friction})["factors"]
+    assert [effect["found"] for effect in factor["effects"]] == [False, True]
+    assert (factor["best"], factor["worst"], factor["loss"]) == (1.25, worst, pytest.approx(0.5))
+
+
 def test_a_threshold_loses_no_more_than_all():
     friction = np.random.default_rng(0).random(400)
     (factor,) = sensitivity(friction > 0.5, np.arange(400), {"friction": friction})["factors"]

@@ -125,7 +125,7 @@ def test_another_episode_is_never_shown_as_the_scored_one(scored, capsys):
     scored()
     edit_provenance("out", lambda it: (it["evaluator"].update(seed=6), it["versions"].update(mujoco="0.1")))
     assert main(["replay", "out", HOSTILE]) == 2
-    assert "episode fails on step" in (message := capsys.readouterr().err) and "mujoco was 0.1" in message
+    assert "episode fails on step" in (message := capsys.readouterr().err) and "mujoco is 0.1" in message
     with pytest.raises(ReplayMismatchError, match="mean global_pos_error"):
         replay("out", "stands")
     assert not Path("out/media").exists()
@@ -196,7 +196,7 @@ def test_what_had_no_file_is_asked_for_and_checked(tmp_path):
         with pytest.raises(pe.InputError, match=key):
             replay(tmp_path, row.clip, **given)
         given[key] = value
-    with pytest.raises(pe.InputError, match="other action_scale"):
+    with pytest.raises(pe.InputError, match="action_scale is"):
         replay(tmp_path, row.clip, **given | {"policy": mlp_policy(CONTRACT.with_changes(action_scale=1))})
     assert f"(step {row.steps + 1}): gap above 0.1 at" in replay(tmp_path, row.clip, **given, **BRIEF).caption
 
@@ -207,7 +207,7 @@ def test_another_robot_is_replayed_as_itself(tmp_path):
     pe.score(policy, clips, out=tmp_path, sim="mujoco", repeats=1, robot=write_robot(tmp_path))
     assert replay(tmp_path, "still", policy=policy, motions=clips, **BRIEF).qpos.shape == (8, 30)
     write_robot(tmp_path, damping=3)
-    with pytest.raises(pe.InputError, match="another damping"):
+    with pytest.raises(pe.InputError, match="damping is"):
         replay(tmp_path, "still", policy=policy, motions=clips)
 
 
@@ -224,7 +224,7 @@ def test_an_episode_that_is_not_finite_from_its_first_step_still_gets_its_reason
 
 
 def test_a_score_gets_videos_of_its_own_trial(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("protomotions_eval.workflows.videos.AFTERMATH", 0.1)
+    monkeypatch.setattr("protomotions_eval.workflows.videos.SECONDS_AFTER_FAILURE", 0.1)
     policy, library = mlp_policy(), pe.MotionLib([swaying(i, 14, rise=3.5 * (i < 2)) for i in range(4)], 50.0)
     config, trial = pe.ScoreConfig(sim="mujoco"), pe.Trial(mode="execution", seed=3)
     result = pe.Scorer(library, config, [trial]).score(policy)
