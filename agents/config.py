@@ -7,8 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from protomotions_eval.evaluator.config import EvaluatorConfig
 from protomotions_eval.model.conditions import TRAINING_RANGES, Variations
+from protomotions_eval.model.config import MotionsConfig
 from protomotions_eval.model.contract import Contract, Term
-from protomotions_eval.model.motions import MotionsConfig
 from protomotions_eval.model.robot import g1
 from protomotions_eval.policies.checkpoint import NetworkConfig
 from protomotions_eval.sim import SimConfig

@@ -6,7 +6,7 @@ from agents.config import TrainConfig
 from agents.launch import find_layout
 from agents.run_folder import BEST, LAST, check_folder, refuse_if_in_use
 from agents.trainer import train
-from motion_lib import packed
+from motion_lib import PACKED_SUFFIX
 from motion_lib.demo import FPS, demo_clips
 from motion_lib.errors import InputError, error_context
 from motion_lib.library import MotionLib
@@ -15,7 +15,8 @@ from protomotions_eval.model.motions import load_motions, save_library
 from protomotions_eval.model.robot import g1
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER, Checkpoint
 from protomotions_eval.reporting.terminal import console
-from protomotions_eval.sim import SimConfig, choose_device
+from protomotions_eval.sim import SimConfig
+from protomotions_eval.sim.engines import choose_device
 
 _NUM_ENVS = {"cuda": 4096, "cpu": 128}
 _SCHEDULE = {"epochs": 40, "eval_every": 10}
@@ -28,7 +29,7 @@ def train_demo(folder: str | Path, device_name: str | None = None) -> tuple[Path
     layout, out = find_layout(None), user_path(folder)
     if layout.nodes * layout.ranks_per_node > 1:
         raise InputError(f"the demo runs in one process; start it without {layout.launcher}, or as a single task")
-    clips, library = out / f"clips{packed.SUFFIX}", MotionLib(demo_clips(g1()), FPS, g1())
+    clips, library = out / f"clips{PACKED_SUFFIX}", MotionLib(demo_clips(g1()), FPS, g1())
     settings = {"motions": clips, "device": str(device), "num_envs": _NUM_ENVS[device.type]}
     config = TrainConfig.load(overrides=settings | {"init_from": SHIPPED_TRACKER} | _SCHEDULE)
     check_folder(out, config, validating=False)

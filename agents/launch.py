@@ -15,7 +15,7 @@ from torch import cuda
 
 from agents.config import TrainConfig
 from motion_lib.errors import InputError, counted
-from protomotions_eval.sim import choose_device
+from protomotions_eval.sim.engines import choose_device
 from protomotions_eval.utils.files import exclusive
 
 ErrorReporter = Callable[[], AbstractContextManager[None]]

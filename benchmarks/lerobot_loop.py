@@ -23,9 +23,8 @@ from protomotions_eval.results.result import Result
 from protomotions_eval.results.statistics import wilson_interval
 from protomotions_eval.runtime.graph import shared_stream
 from protomotions_eval.runtime.kernels import floats, ints
-from protomotions_eval.tasks.config import TaskConfig
+from protomotions_eval.tasks.config import TaskConfig, TaskTrial
 from protomotions_eval.tasks.runner import Episode
-from protomotions_eval.tasks.task import TaskTrial
 from protomotions_eval.workflows.task import TaskScorer, score_task
 
 MODES = "base_test", "execution", "vision", "semantic"

@@ -10,10 +10,9 @@ import torch
 
 from protomotions_eval.evaluator.scheduler import Progress
 from protomotions_eval.tasks.camera import brightness
-from protomotions_eval.tasks.config import TaskConfig
+from protomotions_eval.tasks.config import TaskConfig, TaskMode, TaskTrial
 from protomotions_eval.tasks.policy import ChunkPolicy, Sight
 from protomotions_eval.tasks.runner import Episode
-from protomotions_eval.tasks.task import TaskMode, TaskTrial
 from protomotions_eval.workflows.task import TaskScorer
 
 TASKS = ("touch", "navigate")

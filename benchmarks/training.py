@@ -17,7 +17,7 @@ from agents.config import TrainConfig
 from agents.trainer import Trainer
 from protomotions_eval.evaluator.provenance import device_name
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
-from protomotions_eval.sim import choose_device
+from protomotions_eval.sim.engines import choose_device
 
 REPEATS = 30
 

@@ -5,14 +5,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from motion_lib import evidence
+from motion_lib import JointOrder, QuatOrder, evidence
 from motion_lib.clip import Clip, check_fps, check_frames
 from motion_lib.defects import check_has_root_position, check_placement
 from motion_lib.errors import InputError
 from motion_lib.evidence import MIN_BODIES, QUAT_ORDERS, BodyEvidence, FloorEvidence, as_wxyz
 from motion_lib.formats.recording import MAX_CLIP_BYTES, Recording, bare
-from motion_lib.options import QuatOrder, ReadOptions, ReadSettings, Source
-from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, JointOrder, Skeleton
+from motion_lib.options import ReadOptions, ReadSettings, Source
+from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, Skeleton
 
 _STORED, _STATED, _BY_FORMAT, _BY_BODIES, _BY_FLOOR = "stored", "stated", "format", "bodies", "floor"
 _NO_EVIDENCE = BodyEvidence(None, None)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from motion_lib import JointOrder, QuatOrder
 from motion_lib.clip import link_positions, spread_frames
-from motion_lib.options import QuatOrder
-from motion_lib.skeleton import ANKLE_HEIGHT, ROOT_QPOS, JointOrder, Skeleton
+from motion_lib.skeleton import ANKLE_HEIGHT, ROOT_QPOS, Skeleton
 
 QUAT_ORDERS: tuple[QuatOrder, ...] = ("xyzw", "wxyz")
 _JOINT_ORDERS: tuple[JointOrder, ...] = ("mujoco", "isaac")

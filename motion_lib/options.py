@@ -5,15 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from motion_lib import JointOrder, QuatOrder
 from motion_lib.errors import InputError
-from motion_lib.skeleton import JointOrder, Skeleton
-
-QuatOrder = Literal["xyzw", "wxyz"]
+from motion_lib.skeleton import Skeleton
 
 
 @dataclass(frozen=True)

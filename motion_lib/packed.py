@@ -25,7 +25,6 @@ from motion_lib.library import ClipInfo, Frames, MotionLib, StoredClip, Tables, 
 from motion_lib.options import Entry
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
 
-SUFFIX = ".motionlib"
 FORMAT_VERSION = 2
 """Version 1 has neither the index's `content` nor the checksum."""
 Content = Literal["clips", "rollouts"]

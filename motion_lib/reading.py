@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from motion_lib import defects, packed
+from motion_lib import PACKED_SUFFIX, defects, packed
 from motion_lib.clip import Clip
 from motion_lib.conventions import interpret
 from motion_lib.errors import InputError, NotAClipError, error_context, refuse_files
@@ -30,7 +30,7 @@ _READERS = {
     ".pt": "protomotions",
     ".onnx": "onnx",
 }
-_LIBRARY_SUFFIXES = (".pt", packed.SUFFIX)
+_LIBRARY_SUFFIXES = (".pt", PACKED_SUFFIX)
 # Work is counted in bytes of file. Workers take a second or two to start, in which one core reads about this many.
 _MIN_PARALLEL_WORK = 128 * 2**20
 _WORK_PER_FILE = 200_000
@@ -121,14 +121,14 @@ def read_sources(sources: list[Source], problems: list[str], options: ReadOption
 def _no_clips_message(found: Findings) -> str:
     if found.names:
         return "--only and --exclude leave no clips; widen them"
-    if libraries := [path for path in found.passed_over if path.suffix.lower() == packed.SUFFIX]:
+    if libraries := [path for path in found.passed_over if path.suffix.lower() == PACKED_SUFFIX]:
         return f"there are no clip files; to read {libraries[0]}, give its own path"
     return "there are no clips to score: the lists are empty, or the folders hold other files; give at least one clip"
 
 
 def _open_whole_pack(sources: list[Source], options: ReadOptions) -> MotionLib | None:
     """Opens a single packed library without reading its frames, or returns None if any clip has to change."""
-    if len(sources) != 1 or sources[0].path.suffix.lower() != packed.SUFFIX:
+    if len(sources) != 1 or sources[0].path.suffix.lower() != PACKED_SUFFIX:
         return None
     (source,) = sources
     if options.selection != Selection() or source.entry != Entry():
@@ -203,7 +203,7 @@ def _size(path: Path) -> int:
 
 def _run(tasks: list[_Task], options: ReadOptions) -> Iterable[Findings]:
     paths = [task.sources[0].path for task in tasks]
-    work = sum(_WORK_PER_FILE + _size(path) for path in paths if path.suffix.lower() != packed.SUFFIX)
+    work = sum(_WORK_PER_FILE + _size(path) for path in paths if path.suffix.lower() != PACKED_SUFFIX)
     if len(tasks) < 2 or work < _MIN_PARALLEL_WORK:
         return [_read_all(tasks, options)]
     # Unlike multiprocessing, joblib neither forks a process that may hold CUDA nor runs the user's script again.
@@ -274,7 +274,7 @@ def _members(
 ) -> tuple[Sequence[_Member], _Packing]:
     """Reads a file's clips. From a packed library it reads only those that the sources and the selection need."""
     suffix = path.suffix.lower()
-    if suffix == packed.SUFFIX:
+    if suffix == PACKED_SUFFIX:
         file = _open_packed(path, options)
         listed, is_renamed = {it.entry.clip for it in sources}, any(it.entry.name for it in sources)
         ids = []

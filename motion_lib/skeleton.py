@@ -2,12 +2,11 @@
 
 import threading
 from functools import lru_cache
-from typing import Literal
 
 import mujoco
 import numpy as np
 
-JointOrder = Literal["mujoco", "isaac"]
+from motion_lib import JointOrder
 
 ROOT_QPOS = 7
 """Position and wxyz quaternion: the columns of `qpos` before the joint angles."""

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from motion_lib import lists, packed
+from motion_lib import PACKED_SUFFIX, lists, packed
 from motion_lib.errors import InputError, error_context
 from motion_lib.formats import LEROBOT_INFO, is_lerobot_dataset
 from motion_lib.options import Names, ReadSettings, Source
 from motion_lib.paths import matching, user_path, walk
 
 # ONNX files and lists are read only when they are named.
-_FOUND_IN_FOLDERS = (".csv", ".npz", ".pkl", ".motion", ".pt", packed.SUFFIX)
+_FOUND_IN_FOLDERS = (".csv", ".npz", ".pkl", ".motion", ".pt", PACKED_SUFFIX)
 _SONIC_TABLES = ("joint_pos.csv", "joint_vel.csv", *(f"body_{it}.csv" for it in ("pos", "quat", "lin_vel", "ang_vel")))
 # The CSV files that commands write. Each is recognised by the JSON file beside it.
 _RESULT_TABLES = {"episodes.csv": "summary.json", "differences.csv": "sim2sim.json"}
@@ -61,7 +61,7 @@ def _expand(source: Source, problems: list[str], depth: int = 0) -> list[Source]
                 return [source] if is_lerobot_dataset(source.path) else _sources_in_folder(source)
             if not source.path.exists():
                 found = [it for match in _matches(source) for it in _expand(match, problems, depth)]
-                return found if source.path.suffix.lower() == packed.SUFFIX else _mark_outputs(found)
+                return found if source.path.suffix.lower() == PACKED_SUFFIX else _mark_outputs(found)
             if source.path.suffix.lower() in lists.SUFFIXES:
                 return [it for listed in _listed(source, depth) for it in _expand(listed, problems, depth + 1)]
             return [replace(source, path=_clip_path(source.path))]
@@ -84,10 +84,10 @@ def _mark_outputs(found: list[Source]) -> list[Source]:
 
     Packed clips and recorded datasets are read where there are no clip files. Saved rollouts have to be named.
     """
-    has_clip_files = any(it.path.suffix.lower() != packed.SUFFIX and not _is_recorded(it.path) for it in found)
+    has_clip_files = any(it.path.suffix.lower() != PACKED_SUFFIX and not _is_recorded(it.path) for it in found)
 
     def is_output(path: Path) -> bool:
-        if path.suffix.lower() == packed.SUFFIX:
+        if path.suffix.lower() == PACKED_SUFFIX:
             return has_clip_files or not _holds_packed_clips(path)
         return has_clip_files and _is_recorded(path)
 

@@ -9,6 +9,7 @@ from .env.protocol import MetricInfo as MetricInfo
 from .env.protocol import Starts as Starts
 from .env.tracking import TrackingEnv as TrackingEnv
 from .evaluator.config import EvaluatorConfig as EvaluatorConfig
+from .evaluator.config import ReweightingConfig as ReweightingConfig
 from .evaluator.config import Rule as Rule
 from .evaluator.config import Trial as Trial
 from .evaluator.mimic import Agent as Agent
@@ -16,7 +17,6 @@ from .evaluator.mimic import BaseEvaluator as BaseEvaluator
 from .evaluator.mimic import FrozenAgent as FrozenAgent
 from .evaluator.mimic import MimicEvaluator as MimicEvaluator
 from .evaluator.recorder import Recorder as Recorder
-from .evaluator.reweighting import ReweightingConfig as ReweightingConfig
 from .evaluator.rollout import MimicEpisodeContext as MimicEpisodeContext
 from .evaluator.rollout import StepHook as StepHook
 from .evaluator.scheduler import Progress as Progress
@@ -53,10 +53,13 @@ from .results.result import Result as Result
 from .results.stored import StoredResult as StoredResult
 from .results.stored import load_result as load_result
 from .results.stored import save_result as save_result
+from .sim import Room as Room
 from .sim import SimConfig as SimConfig
-from .sim.simulator import Room as Room
 from .sim.simulator import Simulator as Simulator
+from .tasks.config import ScoreConfig as ScoreConfig
 from .tasks.config import TaskConfig as TaskConfig
+from .tasks.config import TaskMode as TaskMode
+from .tasks.config import TaskTrial as TaskTrial
 from .tasks.expert import Expert as Expert
 from .tasks.policy import ChunkPolicy as ChunkPolicy
 from .tasks.policy import Sight as Sight
@@ -70,11 +73,8 @@ from .tasks.task import Prop as Prop
 from .tasks.task import Scene as Scene
 from .tasks.task import Stage as Stage
 from .tasks.task import Task as Task
-from .tasks.task import TaskMode as TaskMode
-from .tasks.task import TaskTrial as TaskTrial
 from .tasks.task import World as World
 from .tasks.task import load_task as load_task
-from .tasks.tracking import ScoreConfig as ScoreConfig
 from .workflows.bench import Benchmark as Benchmark
 from .workflows.bench import bench as bench
 from .workflows.record import record_task as record_task

@@ -12,11 +12,12 @@ from onnx import numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_model, uses_external_data
 from scipy.spatial.transform import Rotation
 
+from motion_lib import QuatOrder
 from motion_lib.clip import Clip, check_frames, root_rotation
 from motion_lib.errors import InputError
 from motion_lib.evidence import MIN_BODIES, QUAT_ORDERS, as_wxyz, infer_from_bodies
 from motion_lib.formats.recording import Recording, check_size, numbers, stored_names
-from motion_lib.options import QuatOrder, ReadOptions
+from motion_lib.options import ReadOptions
 from motion_lib.paths import link_chain
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL, Skeleton
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from motion_lib import JointOrder, QuatOrder
 from motion_lib.errors import InputError
-from motion_lib.options import QuatOrder
-from motion_lib.skeleton import ROOT_QPOS, JointOrder
+from motion_lib.skeleton import ROOT_QPOS
 
 MAX_CLIP_BYTES = 512 * 2**20
 """The largest size of one clip, on disk or unpacked. An hour of the G1 at 120 fps is 150 MB as CSV."""

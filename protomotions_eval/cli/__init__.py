@@ -65,7 +65,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        if name in argv[:1]:  # Generating a command's flags imports its config, and with it torch.
+        if name in argv[:1]:  # Generating a command's flags imports pydantic and its config.
             command.add_arguments(subparser)
     arguments, extra = parser.parse_known_args(argv)
     if extra:

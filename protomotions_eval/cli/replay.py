@@ -6,7 +6,7 @@ from protomotions_eval.cli.settings import add_flag, overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    from protomotions_eval.tasks.tracking import ScoreConfig
+    from protomotions_eval.tasks.config import ScoreConfig
 
     parser.add_argument("result", metavar="RESULT_DIR", help="a folder that `score` wrote, or one run of a sweep")
     parser.add_argument("clip", metavar="CLIP", help="its name in episodes.csv")

@@ -8,7 +8,7 @@ from protomotions_eval.cli.settings import add_flags, flag_values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    from protomotions_eval.workflows.serve import ServeConfig
+    from protomotions_eval.workflows.config import ServeConfig
 
     parser.add_argument("policy", metavar="POLICY", help="a tracker's file, or the folder of a LeRobot checkpoint")
     add_flags(parser, ServeConfig, ServeConfig.model_fields)

@@ -41,7 +41,7 @@ def add_override_flags(parser: Any, config_file: bool = True) -> None:
 
 
 def add_score_flags(parser: argparse.ArgumentParser) -> None:
-    from protomotions_eval.tasks.tracking import ScoreConfig
+    from protomotions_eval.tasks.config import ScoreConfig
 
     add_flags(parser, ScoreConfig, SCORE_KEYS)
     add_override_flags(parser)
@@ -49,7 +49,7 @@ def add_score_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_clip_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of a command that reads clips without a policy."""
-    from protomotions_eval.model.motions import MotionsConfig
+    from protomotions_eval.model.config import MotionsConfig
 
     parser.add_argument("paths", nargs="+", metavar="PATH", help=PATHS_HELP)
     add_flags(parser, MotionsConfig, CLIP_KEYS)

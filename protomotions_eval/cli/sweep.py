@@ -12,7 +12,7 @@ _SWEEP_KEYS = ("root", "glob", "videos", "meshes", "fresh_process", "workers", "
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     from protomotions_eval.tasks.config import TaskConfig
-    from protomotions_eval.workflows.sweep.trackers import SweepConfig
+    from protomotions_eval.workflows.config import SweepConfig
 
     parser.add_argument(
         "checkpoints", nargs="*", metavar="[LABEL=]CHECKPOINT", help="a policy for `score` or, with --task, for `task`"

@@ -12,12 +12,13 @@ DEFERRED_SIGNALS = (signal.SIGTERM,)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    from agents.config import TrainConfig
+    from protomotions_eval.tasks.config import TrackingConfig  # `TrainConfig` shares these keys, and imports torch.
 
     parser.add_argument("file", metavar="CONFIG", help="YAML settings, such as configs/train.yaml")
     parser.add_argument("--out", required=True, metavar="DIR", help="folder of the run; a run that is there is resumed")
-    settings.add_flag(parser, TrainConfig, "motions", help=settings.PATHS_HELP)
-    settings.add_flags(parser, TrainConfig, (*settings.CLIP_KEYS, *settings.RUN_KEYS))
+    settings.add_flag(parser, TrackingConfig, "motions", help=settings.PATHS_HELP)
+    settings.add_flags(parser, TrackingConfig, (*settings.CLIP_KEYS, "sim", "device", "num_envs"))
+    settings.add_flag(parser, TrackingConfig, "seed", help="The seed of the weights and of all draws. Default: 0.")
     settings.add_override_flags(parser, config_file=False)
 
 

@@ -11,11 +11,11 @@ from protomotions_eval.env.history import BodyHistory, jerk_window
 from protomotions_eval.env.metrics import JERK_WINDOW, METRICS, MetricInputs, locator_of, worst_body
 from protomotions_eval.env.observations import call_on_state
 from protomotions_eval.env.protocol import Measures, MetricInfo
-from protomotions_eval.model.contract import StateFunction
 from protomotions_eval.model.robot import Robot
 from protomotions_eval.model.state import StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.sim.simulator import MOTOR_STRENGTH, Simulator
+from protomotions_eval.utils.config import StateFunction
 
 wp.set_module_options({"enable_backward": False})
 

@@ -13,11 +13,12 @@ from protomotions_eval.env import kinematics, reference
 from protomotions_eval.env.conditions import Randomizer, sensor_error
 from protomotions_eval.env.terms import TERMS, Layout
 from protomotions_eval.model.conditions import Ranges
-from protomotions_eval.model.contract import Contract, StateFunction, Term
+from protomotions_eval.model.contract import Contract, Term
 from protomotions_eval.model.robot import Robot
 from protomotions_eval.model.state import StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
+from protomotions_eval.utils.config import StateFunction
 
 wp.set_module_options({"enable_backward": False})
 

@@ -12,9 +12,9 @@ from motion_lib.errors import InputError
 from motion_lib.library import ClipInfo
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.model.conditions import Ranges
-from protomotions_eval.model.contract import StateFunction
 from protomotions_eval.runtime.rowwise import RowwiseCall
 from protomotions_eval.runtime.state import Rows, State
+from protomotions_eval.utils.config import StateFunction
 
 NO_JOB = -1
 

@@ -25,8 +25,9 @@ from protomotions_eval.model.robot import Robot
 from protomotions_eval.model.state import CONTACT_OVERFLOW, StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, floats, ints, pack
 from protomotions_eval.runtime.state import Rows, State, Stateful, nested
-from protomotions_eval.sim import SimConfig, make_simulator
-from protomotions_eval.sim.simulator import Room, Variability
+from protomotions_eval.sim import Room, SimConfig
+from protomotions_eval.sim.engines import make_simulator
+from protomotions_eval.sim.simulator import Variability
 
 wp.set_module_options({"enable_backward": False})
 

@@ -15,13 +15,14 @@ from protomotions_eval.env.kinematics import height_gap, tilt_gap
 from protomotions_eval.env.motion_manager import MimicMotionManager
 from protomotions_eval.env.protocol import NO_JOB, Measures, Starts
 from protomotions_eval.env.robot_env import RobotEnv, check_contract
-from protomotions_eval.model.conditions import Mode, Variations
-from protomotions_eval.model.contract import Contract, StateFunction
+from protomotions_eval.model.conditions import FALL_HEIGHT_ERROR, FALL_TILT_ERROR, Mode, Variations
+from protomotions_eval.model.contract import Contract
 from protomotions_eval.model.robot import Robot, g1
-from protomotions_eval.model.state import FALL_HEIGHT_ERROR, FALL_TILT_ERROR, NON_FINITE, StateArrays
+from protomotions_eval.model.state import NON_FINITE, StateArrays
 from protomotions_eval.runtime.kernels import bind
 from protomotions_eval.runtime.state import State, makes_state, nested
 from protomotions_eval.sim import MAX_ENVS, SimConfig
+from protomotions_eval.utils.config import StateFunction
 
 wp.set_module_options({"enable_backward": False})
 

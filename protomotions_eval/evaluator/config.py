@@ -1,20 +1,13 @@
 """The evaluator's settings, and the success rules that they name."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from motion_lib import packed
-from motion_lib.errors import InputError
-from protomotions_eval.env.protocol import MetricInfo
-from protomotions_eval.evaluator.reweighting import ReweightingConfig
-from protomotions_eval.model.conditions import NOMINAL, Mode
-from protomotions_eval.model.contract import StateFunction
-from protomotions_eval.model.state import FALL_HEIGHT_ERROR, FALL_TILT_ERROR
-from protomotions_eval.results.result import CLOSING_COLUMNS, VERDICT_COLUMNS
-from protomotions_eval.utils.config import CommaSeparated, Config
+from motion_lib import PACKED_SUFFIX
+from protomotions_eval.model.conditions import FALL_HEIGHT_ERROR, FALL_TILT_ERROR, NOMINAL, Mode
+from protomotions_eval.utils.config import CommaSeparated, Config, OneOrMoreNames, StateFunction
 
 _FALL = {"anchor_height_error": FALL_HEIGHT_ERROR, "anchor_ori": FALL_TILT_ERROR}
 RULES = {
@@ -109,16 +102,6 @@ class EpisodeConfig(Config):
         """Returns the size of the nudge in this mode. A mode that has start noise of its own needs none."""
         return 0.0 if mode.start_joint_pos[1] else self.start_nudge
 
-    def chosen_metrics(self, available: Mapping[str, MetricInfo]) -> dict[str, MetricInfo]:
-        """Returns the metrics to measure, out of those that an env has: the env's own first, and then the user's."""
-        custom = dict.fromkeys(self.custom_metrics, MetricInfo())
-        requested = {*self.extra_metrics, *(metric for rule in self.criteria for metric in rule.limits)}
-        if unknown := sorted(requested - {*available, *custom}):
-            raise InputError(f"unknown metric {unknown[0]!r}; choose from {', '.join([*available, *custom])}")
-        if taken := sorted(custom.keys() & {*available, *VERDICT_COLUMNS, *CLOSING_COLUMNS}):
-            raise InputError(f"the name {taken[0]!r} is taken; give your metric another")
-        return {name: info for name, info in available.items() if info.default or name in requested} | custom
-
     @field_validator("criteria")
     @classmethod
     def _check_distinct(cls, criteria: tuple[Rule, ...]) -> tuple[Rule, ...]:
@@ -128,8 +111,8 @@ class EpisodeConfig(Config):
 
 
 def _check_suffix(path: Path) -> Path:
-    if path.suffix != packed.SUFFIX:
-        raise ValueError(f"it must end in {packed.SUFFIX}")
+    if path.suffix != PACKED_SUFFIX:
+        raise ValueError(f"it must end in {PACKED_SUFFIX}")
     return path
 
 
@@ -138,6 +121,27 @@ class RolloutsConfig(Config):
 
     save_rollouts: Annotated[Path, AfterValidator(_check_suffix)] | None = None
     """A `.motionlib` file for the robots' poses in each clip's first episode, up to where it ended."""
+
+
+class ReweightingConfig(Config):
+    """How an evaluation changes the sampling weights of the training clips."""
+
+    success_discount: float = Field(0.999, gt=0, le=1)
+    """ProtoMotions' s: a clip that succeeds has its weight multiplied by s^K."""
+    failure_discount: float = Field(0.0, ge=0, le=1)
+    """ProtoMotions' f: a clip that fails has its weight divided by f^K, or set to 1 if f is 0."""
+    epochs: int = Field(200, gt=0)
+    """ProtoMotions' K, which there is the number of epochs between evaluations."""
+    uniform_share: float = Field(0.1, ge=0, le=1)
+    """The share of episodes that ignores the verdicts, so that every clip keeps being sampled."""
+    stubborn_after: int = Field(5, gt=0)
+    """A clip is stubborn once it has failed this many evaluations in a row."""
+    stubborn_share: float = Field(0.2, gt=0, le=1)
+    """Stubborn clips together get at most this share, or twice their share without reweighting if that is more."""
+    time_bins: bool = False
+    """Whether episodes tend to start in the second before the one in which their clip failed."""
+    exclude: Annotated[tuple[str, ...], OneOrMoreNames] = ()
+    """Clips that are scored but never trained on: names, patterns, lists, or a run's folder for its newest failures."""
 
 
 class EvaluatorConfig(RolloutsConfig, EpisodeConfig):

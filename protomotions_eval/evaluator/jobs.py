@@ -4,7 +4,7 @@ A job is one episode to score. Jobs are numbered by clip, then trial, then repea
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,16 @@ import torch
 import warp as wp
 
 from motion_lib.errors import InputError
-from protomotions_eval.env.protocol import EvalEnv
+from protomotions_eval.env.protocol import EvalEnv, MetricInfo
 from protomotions_eval.evaluator.config import EpisodeConfig, Trial
-from protomotions_eval.results.result import NON_FINITE_REASON, Episodes, MetricColumn, Verdicts
+from protomotions_eval.results.result import (
+    CLOSING_COLUMNS,
+    NON_FINITE_REASON,
+    VERDICT_COLUMNS,
+    Episodes,
+    MetricColumn,
+    Verdicts,
+)
 from protomotions_eval.runtime.graph import shared_stream
 from protomotions_eval.runtime.kernels import bind, floats, ints, open_device, pack
 
@@ -95,7 +102,7 @@ class JobTable:
     def __init__(self, env: EvalEnv, config: EpisodeConfig, trials: Sequence[Trial], steps_after_failure: int) -> None:
         self._env, self.config, self.trials = env, config, list(trials)
         self._device = open_device(str(env.device))  # An env that is not ours may not have started Warp.
-        self.repeats, self.metrics = config.repeats_for(len(env.clips)), config.chosen_metrics(env.metrics)
+        self.repeats, self.metrics = config.repeats_for(len(env.clips)), choose_metrics(config, env.metrics)
         self._shape = len(env.clips), len(trials), self.repeats
         device, names, count = env.device, list(self.metrics), math.prod(self._shape)
         if count > MAX_JOBS:
@@ -215,3 +222,14 @@ class JobTable:
                 clip = episodes.clips[broken[0]].name
                 raise InputError(f"metric {name!r} is not finite on clip {clip}; fix its function")
         return episodes
+
+
+def choose_metrics(config: EpisodeConfig, available: Mapping[str, MetricInfo]) -> dict[str, MetricInfo]:
+    """Returns the metrics to measure, out of those that an env has: the env's own first, and then the user's."""
+    custom = dict.fromkeys(config.custom_metrics, MetricInfo())
+    requested = {*config.extra_metrics, *(metric for rule in config.criteria for metric in rule.limits)}
+    if unknown := sorted(requested - {*available, *custom}):
+        raise InputError(f"unknown metric {unknown[0]!r}; choose from {', '.join([*available, *custom])}")
+    if taken := sorted(custom.keys() & {*available, *VERDICT_COLUMNS, *CLOSING_COLUMNS}):
+        raise InputError(f"the name {taken[0]!r} is taken; give your metric another")
+    return {name: info for name, info in available.items() if info.default or name in requested} | custom

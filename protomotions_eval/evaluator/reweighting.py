@@ -1,11 +1,9 @@
 """Turns verdicts into sampling weights, so that clips that fail are trained on more."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
 
 from motion_lib.errors import InputError
 from motion_lib.library import ClipInfo
@@ -13,9 +11,9 @@ from motion_lib.options import Selection
 from motion_lib.paths import user_path
 from motion_lib.sources import names_from
 from protomotions_eval.env.motion_manager import MimicMotionManager
+from protomotions_eval.evaluator.config import ReweightingConfig
 from protomotions_eval.results.result import Episodes
 from protomotions_eval.runtime.state import State
-from protomotions_eval.utils.config import Config, OneOrMoreNames
 
 FAILURE_LISTS = "failed_motions"
 """The folder of a run that holds each evaluation's failed clips."""
@@ -23,27 +21,6 @@ FAILURE_LISTS = "failed_motions"
 _MAX_WEIGHT = 1e100  # With a failure discount, a weight would otherwise grow until it overflows.
 _BIN_MEMORY = 0.8  # The share of a bin's failures that is left after an evaluation.
 _BIN_SHARE = 0.5  # The most of a clip's starts that its failures attract.
-
-
-class ReweightingConfig(Config):
-    """How an evaluation changes the sampling weights of the training clips."""
-
-    success_discount: float = Field(0.999, gt=0, le=1)
-    """ProtoMotions' s: a clip that succeeds has its weight multiplied by s^K."""
-    failure_discount: float = Field(0.0, ge=0, le=1)
-    """ProtoMotions' f: a clip that fails has its weight divided by f^K, or set to 1 if f is 0."""
-    epochs: int = Field(200, gt=0)
-    """ProtoMotions' K, which there is the number of epochs between evaluations."""
-    uniform_share: float = Field(0.1, ge=0, le=1)
-    """The share of episodes that ignores the verdicts, so that every clip keeps being sampled."""
-    stubborn_after: int = Field(5, gt=0)
-    """A clip is stubborn once it has failed this many evaluations in a row."""
-    stubborn_share: float = Field(0.2, gt=0, le=1)
-    """Stubborn clips together get at most this share, or twice their share without reweighting if that is more."""
-    time_bins: bool = False
-    """Whether episodes tend to start in the second before the one in which their clip failed."""
-    exclude: Annotated[tuple[str, ...], OneOrMoreNames] = ()
-    """Clips that are scored but never trained on: names, patterns, lists, or a run's folder for its newest failures."""
 
 
 class Reweighter:

@@ -16,9 +16,9 @@ from protomotions_eval.model.motions import as_library, is_in_memory, load_motio
 from protomotions_eval.policies.contract_files import SourcedContract, choose_contract
 from protomotions_eval.policies.loading import load_policy_file
 from protomotions_eval.policies.policy import Policy
+from protomotions_eval.tasks.config import TrackingConfig
 from protomotions_eval.tasks.policy import ChunkPolicy
 from protomotions_eval.tasks.task import Task
-from protomotions_eval.tasks.tracking import TrackingConfig
 from protomotions_eval.utils.files import is_url
 
 _SOURCES = "a LeRobot checkpoint's folder, an http:// URL, or `expert`"

@@ -16,8 +16,9 @@ from torch import nn
 from motion_lib.errors import InputError, error_context
 from motion_lib.library import MotionLib
 from protomotions_eval.env.motion_manager import MimicMotionManager
+from protomotions_eval.evaluator.config import ReweightingConfig
 from protomotions_eval.evaluator.mimic import Ranks
-from protomotions_eval.evaluator.reweighting import Reweighter, ReweightingConfig
+from protomotions_eval.evaluator.reweighting import Reweighter
 from protomotions_eval.evaluator.rollout import check_policy_input
 from protomotions_eval.integrations.loading import open_inputs
 from protomotions_eval.integrations.periodic import PeriodicEvaluation, TrainingLog
@@ -28,7 +29,8 @@ from protomotions_eval.policies.foreign_yaml import Settings
 from protomotions_eval.policies.policy import ContextModule, Policy
 from protomotions_eval.policies.run_params import contract_from_live_env, env_of_run, trained_clip
 from protomotions_eval.results.result import Result
-from protomotions_eval.tasks.tracking import ScoreConfig, build_evaluator
+from protomotions_eval.tasks.config import ScoreConfig
+from protomotions_eval.tasks.tracking import build_evaluator
 
 _KNOWN_ACTORS = ("rsl_rl.models.mlp_model.MLPModel", "rsl_rl.models.rnn_model.RNNModel")
 

@@ -10,6 +10,10 @@ from protomotions_eval.utils.config import Config, read_yaml
 
 MAX_DELAY = 0.5  # s
 
+# The limits on `anchor_height_error` and `anchor_ori` beyond which a robot has fallen.
+FALL_HEIGHT_ERROR = 0.25  # m
+FALL_TILT_ERROR = 0.8
+
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
     if bounds[0] > bounds[1]:

@@ -1,23 +1,15 @@
 """The contract: what a policy expects of the env. The env is built from it, so other checkpoints need no new code."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-import torch
-from pydantic import Field, NonNegativeInt, PlainSerializer, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
+from motion_lib import JointOrder
 from motion_lib.errors import InputError
-from motion_lib.skeleton import JointOrder
 from protomotions_eval.model.mjcf import NonNegativePerJoint, PerJoint, per_joint
 from protomotions_eval.model.robot import Robot
-from protomotions_eval.utils.config import Config
-
-StateFunction = Annotated[
-    Callable[[Any], torch.Tensor],
-    PlainSerializer(lambda function: getattr(function, "__qualname__", type(function).__name__), when_used="json"),
-]
-"""A user's torch function of a `TrackingState`. Results record its name."""
+from protomotions_eval.utils.config import Config, StateFunction
 
 
 class Term(Config):

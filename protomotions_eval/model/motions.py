@@ -4,55 +4,24 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any
 
-from pydantic import NonNegativeInt, PositiveFloat
-
-from motion_lib import packed
+from motion_lib import PACKED_SUFFIX, packed
 from motion_lib.clip import Clip, check_fps
 from motion_lib.errors import InputError, printable
 from motion_lib.library import MotionLib
-from motion_lib.options import QuatOrder, ReadOptions, ReadSettings, Selection
+from motion_lib.options import ReadOptions, ReadSettings, Selection
 from motion_lib.options import split as split_by_content
 from motion_lib.paths import user_path
 from motion_lib.reading import Findings, load_library, read_sources
-from motion_lib.skeleton import JointOrder
 from motion_lib.sources import Paths, find_sources, names_from
+from protomotions_eval.model.config import MotionsConfig
 from protomotions_eval.model.robot import Robot, g1
-from protomotions_eval.utils.config import Config, OneOrMore, OneOrMoreNames
 from protomotions_eval.utils.files import prepare_folder, staged
 
 Motions = Paths | MotionLib | list[Clip]
 
 _log = logging.getLogger(__name__)
-
-
-class MotionsConfig(Config):
-    former_defaults: ClassVar = {"trim_start": 0}
-
-    motions: Annotated[tuple[Path, ...] | None, OneOrMore] = None
-    """Files, folders, globs and lists. None: the clip that is embedded in the policy."""
-    fps: PositiveFloat | None = None
-    """The frame rate of files that store neither a rate nor times. It is never guessed."""
-    quat_order: QuatOrder | None = None
-    """The quaternion order of files that do not state it. None: it is inferred from the motion, or else an error."""
-    joint_order: JointOrder | None = None
-    """The joint order of files that do not state it. None: MuJoCo's, unless the joint limits contradict it."""
-    trim_start: NonNegativeInt | None = None
-    """Frames to drop from the start of each clip, at its file's rate. None: those of a glitch, if it has one."""
-    trim_end: NonNegativeInt = 0
-    frame_per_step: bool = False
-    """Whether to play one frame a control step with the velocities of the file's own rate, as mjlab's trainer does."""
-    only: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
-    """The clips to keep: names, shell patterns, and lists such as `failed_clips.txt`. None: all."""
-    exclude: Annotated[tuple[str, ...] | None, OneOrMoreNames] = None
-    """The clips to leave out, given as for `only`. Clips of the same content go with them."""
-    skip_bad: bool = False
-    """Whether to go on without the files that cannot be used. They are listed either way."""
-
-    def clip_settings(self) -> dict[str, Any]:
-        """Returns the keywords for `load_motions`."""
-        return {key: getattr(self, key) for key in MotionsConfig.model_fields if key != "motions"}
 
 
 def load_motions(
@@ -97,11 +66,11 @@ def pack(
         settings: As for `load_motions`.
     """
     out = user_path(out)
-    if out.suffix != packed.SUFFIX or out.is_dir():
-        raise InputError(f"{out}: expected the name of a file that ends in {packed.SUFFIX}")
+    if out.suffix != PACKED_SUFFIX or out.is_dir():
+        raise InputError(f"{out}: expected the name of a file that ends in {PACKED_SUFFIX}")
     if odd := [part for part in split or () if not re.fullmatch(r"[\w-]+", part)]:
         raise InputError(f"the split's part {odd[0]!r} goes into a file's name; use letters, digits, - and _")
-    files = {part: out.with_suffix(f".{part}{packed.SUFFIX}") for part in split or ()}
+    files = {part: out.with_suffix(f".{part}{PACKED_SUFFIX}") for part in split or ()}
     prepare_folder(out.parent)
     whole = _load(motions, control_fps, robot, settings, outputs=files.values() if split else [out])
     libraries = {out: whole}

@@ -16,9 +16,6 @@ CONTACT_OVERFLOW = 4
 """The pool of contacts that all worlds share was full, so any of them may have lost some."""
 OVERFLOW = CONSTRAINT_OVERFLOW | CONTACT_OVERFLOW
 
-FALL_HEIGHT_ERROR = 0.25  # m
-FALL_TILT_ERROR = 0.8
-
 
 class TrackingState(NamedTuple):
     """Every env's robot and its reference at the current frame. SI units, world frame, z up.

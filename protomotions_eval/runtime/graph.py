@@ -1,8 +1,6 @@
 """A step of torch and Warp work, replayed as CUDA graphs."""
 
 import gc
-import signal
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,6 +10,8 @@ from functools import cache
 
 import torch
 import warp as wp
+
+from protomotions_eval.utils.interrupts import ctrl_c_held
 
 _recording: ContextVar["CapturedStep | None"] = ContextVar("recording", default=None)
 
@@ -43,18 +43,6 @@ def garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-@contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """A KeyboardInterrupt at the start or end of a graph capture would leave the stream capturing permanently."""
-    presses: list[int] = []
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-            handler = signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
-            undo.callback(lambda: signal.raise_signal(signal.SIGINT) if presses else None)
-            undo.callback(signal.signal, signal.SIGINT, handler)
-        yield
-
-
 @cache
 def _streams(device: torch.device) -> tuple[torch.cuda.Stream, wp.Stream]:
     stream = torch.cuda.Stream(device)
@@ -83,7 +71,8 @@ class CapturedStep:
             self._warm = self._device.type == "cuda"
             return
         if not self._segments:
-            with _ctrl_c_deferred():
+            # A KeyboardInterrupt at the start or end of a capture would leave the stream capturing for good.
+            with ctrl_c_held():
                 self._record()
         for segment in self._segments:
             segment()

@@ -1,26 +1,21 @@
-"""Physics engines behind one protocol."""
+"""Physics engines behind one protocol, and the settings that choose among them."""
 
-import pkgutil
-from functools import partial
 from typing import Any, Literal, Self
 
-import mujoco
-import torch
 from pydantic import Field, PositiveInt, model_validator
 
-from motion_lib.errors import InputError
-from protomotions_eval.runtime.kernels import open_device
-from protomotions_eval.sim.simulator import Room, Simulator, Variability
 from protomotions_eval.utils.config import Config
 
 MAX_ENVS = 262_144
 
-# Engines are imported on use, because importing MuJoCo Warp alone takes seconds.
-_ENGINES = {
-    "mujoco": "protomotions_eval.sim.mujoco:MujocoSimulator",
-    "warp": "protomotions_eval.sim.warp:WarpSimulator",
-    "isaaclab": "protomotions_eval.sim.isaaclab:open_simulator",
-}
+
+class Room(Config):
+    """The sizes of MuJoCo Warp's contact and constraint buffers."""
+
+    contacts: int = Field(35, gt=0, le=2048)
+    """The mean number of contacts and candidate pairs per env. All envs share one pool of them."""
+    constraints: int = Field(384, gt=0, le=8192)
+    """The number of constraint rows per env. A standing G1 has 112, and one that lies on the floor can exceed 256."""
 
 
 class SimConfig(Config):
@@ -58,42 +53,3 @@ class SimConfig(Config):
         elif (self.num_envs or 0) > scene.num_envs:
             raise ValueError(f"isaac_scene has only {scene.num_envs} envs; remove num_envs")
         return self
-
-
-def make_simulator(
-    model: mujoco.MjModel,
-    substeps: int,
-    config: SimConfig,
-    max_envs: int = MAX_ENVS,
-    variability: Variability = Variability(),  # noqa: B008
-) -> Simulator:
-    device, name = choose_device(config), choose_engine(config)
-    engine = pkgutil.resolve_name(_ENGINES[name])
-    if name == "isaaclab":
-        engine = partial(engine, physics=config.isaac_physics, scene=config.isaac_scene, robot=config.isaac_robot)
-    batch = {"num_envs": min(batch_size(config), max_envs), "room": config.room, "threads": _threads(config)}
-    return engine(model=model, substeps=substeps, device=device, variability=variability, **batch)
-
-
-def batch_size(config: SimConfig) -> int:
-    if config.isaac_scene is not None:
-        return config.num_envs or config.isaac_scene.num_envs
-    return config.num_envs or (8192 if choose_device(config).type == "cuda" else 256 * _threads(config))
-
-
-def choose_engine(config: SimConfig) -> str:
-    if config.isaac_scene is not None:
-        return "isaaclab"
-    return config.sim or ("warp" if choose_device(config).type == "cuda" else "mujoco")
-
-
-def choose_device(config: SimConfig) -> torch.device:
-    if config.isaac_scene is not None:
-        return open_device(config.isaac_scene.device)
-    if config.sim == "mujoco" and config.device not in (None, "cpu"):
-        raise InputError(f"the mujoco simulator runs on the CPU, not on {config.device}; use --sim warp")
-    return open_device("cpu" if config.sim == "mujoco" else config.device)
-
-
-def _threads(config: SimConfig) -> int:
-    return config.threads or torch.get_num_threads()

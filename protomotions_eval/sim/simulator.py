@@ -7,14 +7,13 @@ from typing import ClassVar, NamedTuple, Self
 import mujoco
 import torch
 import warp as wp
-from pydantic import Field
 
 from motion_lib.skeleton import ROOT_QPOS
 from protomotions_eval.model.state import NON_FINITE
 from protomotions_eval.runtime.compiling import compile_together, own_variants
 from protomotions_eval.runtime.kernels import bind, floats
 from protomotions_eval.runtime.state import State, Stateful
-from protomotions_eval.utils.config import Config
+from protomotions_eval.sim import Room
 
 wp.set_module_options({"enable_backward": False})
 
@@ -34,15 +33,6 @@ FRICTION, MOTOR_STRENGTH, PAYLOAD, COM_X, COM_Y, COM_Z, MASS, DELAY = range(len(
 
 _MAX_INPUT = 1e10  # MuJoCo's mjMAXVAL.
 _MAX_STATE = 1e6  # From about 1e7 rad/s MuJoCo Warp's solver stands still, and such a world would never reach NaN.
-
-
-class Room(Config):
-    """The sizes of MuJoCo Warp's contact and constraint buffers."""
-
-    contacts: int = Field(35, gt=0, le=2048)
-    """The mean number of contacts and candidate pairs per env. All envs share one pool of them."""
-    constraints: int = Field(384, gt=0, le=8192)
-    """The number of constraint rows per env. A standing G1 has 112, and one that lies on the floor can exceed 256."""
 
 
 class Variability(NamedTuple):

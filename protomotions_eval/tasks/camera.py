@@ -12,7 +12,8 @@ from scipy.spatial.transform import Rotation
 from protomotions_eval.rendering.looks import visual_spec
 from protomotions_eval.rendering.renderer import Renderer
 from protomotions_eval.runtime.kernels import floats, ints
-from protomotions_eval.tasks.task import PARKED, Lighting, Look, Scene, Stage, Task, Vector
+from protomotions_eval.tasks.config import Lighting
+from protomotions_eval.tasks.task import PARKED, Look, Scene, Stage, Task, Vector
 
 _SUN, _FILL = 0.42, 0.52
 _TILT, _AZIMUTH = 15.0, 150.0  # Degrees from overhead, and from the robot's front towards its left.

@@ -1,21 +1,86 @@
-"""The settings of a task's run."""
+"""The settings of motion tracking and of camera tasks.
+
+The commands' flags are generated from them. Slow modules are therefore imported on use, so that `--help` is quick.
+"""
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from protomotions_eval.env.metrics import METRICS
+from protomotions_eval.evaluator.config import EpisodeConfig, RolloutsConfig, Trial
+from protomotions_eval.model.conditions import Mode
+from protomotions_eval.model.config import MotionsConfig
 from protomotions_eval.sim import SimConfig
-from protomotions_eval.tasks.task import BASE_TEST, TaskMode, TaskTrial
 from protomotions_eval.utils.config import CommaSeparated
 from protomotions_eval.utils.files import is_url
+
+if TYPE_CHECKING:
+    from protomotions_eval.model.robot import Robot
 
 Lookahead = Literal["chunk", "hold"]
 
 MAX_EPISODES = 100_000
 DEFAULT_IMAGE_SIZE = (224, 224)
+
+Lighting = Literal["nominal", "dim", "bright", "tinted", "side"]
+TASK_MODES: dict[str, dict[str, Any]] = {
+    "base_test": {},
+    "execution": {"spread": 1.25},
+    "vision": {"lighting": ("dim", "bright", "tinted", "side")},
+    "semantic": {"restyle": True, "distractors": True},
+}
+
+
+class TrackingConfig(EpisodeConfig, SimConfig, MotionsConfig):
+    """The keys that every command that scores a tracker shares."""
+
+    contract: Path | None = None
+    """A contract file, a run's folder, or a built-in contract's name. None: what the policy's own files say."""
+    robot: Path | None = None
+    """A robot's description, or its MJCF with the description beside it. None: the G1."""
+
+    def load_robot(self) -> "Robot":
+        from protomotions_eval.model.robot import Robot, g1
+
+        return g1() if self.robot is None else Robot(self.robot)
+
+    @model_validator(mode="after")
+    def _check_metrics(self) -> Self:
+        from protomotions_eval.env.metric_manager import metric_infos
+        from protomotions_eval.evaluator.jobs import choose_metrics
+
+        choose_metrics(self, metric_infos(control_fps=50))  # The rate decides no name.
+        return self
+
+
+class ScoreConfig(RolloutsConfig, TrackingConfig):
+    """Every key of `score`. The keys are the same in YAML, on the command line and in Python."""
+
+
+class TaskMode(Mode):
+    """How a task's scene differs from that of its demonstrations. No built-in one changes the robot's dynamics."""
+
+    built_in: ClassVar[dict[str, dict[str, Any]]] = TASK_MODES
+
+    spread: float = Field(1.0, ge=0, le=10)
+    """A factor on the width of every placement range, about its middle."""
+    lighting: Annotated[tuple[Lighting, ...], CommaSeparated] = Field(("nominal",), min_length=1)
+    """The kinds of light, which episodes take in turn."""
+    restyle: bool = False
+    """Whether props and the floor take their other shapes and materials."""
+    distractors: bool = False
+    """Whether the scene adds props that look like the goal."""
+
+
+BASE_TEST = TaskMode(name="base_test")
+
+
+class TaskTrial(Trial):
+    """One pass over a task's episodes."""
+
+    mode: TaskMode = BASE_TEST
 
 
 def _as_height_and_width(value: Any) -> Any:
@@ -75,6 +140,8 @@ class TaskConfig(SimConfig):
 
     @model_validator(mode="after")
     def _check_task_keys(self) -> Self:
+        from protomotions_eval.env.metrics import METRICS
+
         if self.sim == "isaaclab" or self.isaac_scene is not None:
             raise ValueError("Isaac Lab's scene has no props; run tasks with sim mujoco or warp")
         if unknown := [name for name in self.extra_metrics if name not in METRICS]:

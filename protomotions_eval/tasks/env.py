@@ -16,7 +16,7 @@ from protomotions_eval.env.kinematics import gravity_in, position
 from protomotions_eval.env.protocol import RUNNING, SUCCEEDED, WAITING, Measures, MetricInfo, Starts
 from protomotions_eval.env.reference import Cursor, Library
 from protomotions_eval.env.robot_env import RobotEnv
-from protomotions_eval.model.contract import Contract, StateFunction
+from protomotions_eval.model.contract import Contract
 from protomotions_eval.model.state import StateArrays, TrackingState
 from protomotions_eval.runtime.kernels import bind, floats, pack
 from protomotions_eval.runtime.rowwise import RowwiseCall
@@ -26,6 +26,7 @@ from protomotions_eval.tasks.config import Lookahead, TaskConfig
 from protomotions_eval.tasks.layouts import EpisodeLayouts
 from protomotions_eval.tasks.protocol import FPS
 from protomotions_eval.tasks.task import World
+from protomotions_eval.utils.config import StateFunction
 
 wp.set_module_options({"enable_backward": False})
 

@@ -10,8 +10,9 @@ from motion_lib.errors import InputError
 from motion_lib.library import ClipInfo
 from protomotions_eval.runtime.kernels import floats, ints
 from protomotions_eval.tasks.camera import SceneState, draw_light
+from protomotions_eval.tasks.config import TaskTrial
 from protomotions_eval.tasks.protocol import episode_digest, episode_seed
-from protomotions_eval.tasks.task import Stage, Task, TaskTrial
+from protomotions_eval.tasks.task import Stage, Task
 
 
 class EpisodeLayouts:

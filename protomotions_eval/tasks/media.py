@@ -9,9 +9,9 @@ import torch
 from protomotions_eval.rendering.video import write_image, write_video
 from protomotions_eval.results.media import MediaItem, add_media, media_path
 from protomotions_eval.tasks.camera import Camera, brightness, overhead_model
+from protomotions_eval.tasks.config import TaskMode
 from protomotions_eval.tasks.protocol import FPS
 from protomotions_eval.tasks.runner import Episode
-from protomotions_eval.tasks.task import TaskMode
 
 _PICTURES = 4
 _OVERHEAD_SIZE = (240, 320)

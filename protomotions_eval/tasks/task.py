@@ -7,29 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field
 
 from motion_lib.errors import InputError
-from protomotions_eval.evaluator.config import Trial
-from protomotions_eval.model.conditions import Mode
 from protomotions_eval.model.mjcf import PerJoint, per_joint
 from protomotions_eval.model.robot import Robot, g1
 from protomotions_eval.model.state import TrackingState
+from protomotions_eval.tasks.config import TaskMode
 from protomotions_eval.tasks.protocol import FPS
-from protomotions_eval.utils.config import CommaSeparated
-
-Lighting = Literal["nominal", "dim", "bright", "tinted", "side"]
-
-TASK_MODES: dict[str, dict[str, Any]] = {
-    "base_test": {},
-    "execution": {"spread": 1.25},
-    "vision": {"lighting": ("dim", "bright", "tinted", "side")},
-    "semantic": {"restyle": True, "distractors": True},
-}
 
 Vector = tuple[float, float, float]
 
@@ -51,30 +39,6 @@ _G1_STANCE = {
 
 ENTRY_POINTS = "protomotions_eval.tasks"
 _BUILT_IN = {"touch": "protomotions_eval.tasks.touch:TOUCH", "navigate": "protomotions_eval.tasks.navigate:NAVIGATE"}
-
-
-class TaskMode(Mode):
-    """How a task's scene differs from that of its demonstrations. No built-in one changes the robot's dynamics."""
-
-    built_in: ClassVar[dict[str, dict[str, Any]]] = TASK_MODES
-
-    spread: float = Field(1.0, ge=0, le=10)
-    """A factor on the width of every placement range, about its middle."""
-    lighting: Annotated[tuple[Lighting, ...], CommaSeparated] = Field(("nominal",), min_length=1)
-    """The kinds of light, which episodes take in turn."""
-    restyle: bool = False
-    """Whether props and the floor take their other shapes and materials."""
-    distractors: bool = False
-    """Whether the scene adds props that look like the goal."""
-
-
-BASE_TEST = TaskMode(name="base_test")
-
-
-class TaskTrial(Trial):
-    """One pass over a task's episodes."""
-
-    mode: TaskMode = BASE_TEST
 
 
 class Look(NamedTuple):

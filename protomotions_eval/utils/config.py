@@ -2,13 +2,21 @@
 
 import difflib
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from motion_lib.errors import InputError, error_context
@@ -36,6 +44,14 @@ def _split_at_commas(value: Any) -> Any:
 
 # Validators for list keys. Each accepts a single item as a list of one. Only `CommaSeparated` splits text at commas.
 OneOrMore, OneOrMoreNames, CommaSeparated = map(BeforeValidator, (_as_list, _as_texts, _split_at_commas))
+
+
+# A function from an env's state to a tensor. Results store its name.
+StateFunction = Annotated[
+    Callable[[Any], Any],
+    PlainSerializer(lambda function: getattr(function, "__qualname__", type(function).__name__), when_used="json"),
+]
+"""A user's torch function of a `TrackingState`. Results record its name."""
 
 
 class Config(BaseModel):

@@ -26,8 +26,9 @@ from protomotions_eval.model.robot import g1
 from protomotions_eval.policies.checkpoint import SHIPPED_TRACKER
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.runtime.graph import CapturedStep
-from protomotions_eval.sim import batch_size
-from protomotions_eval.tasks.tracking import ScoreConfig, build_evaluator
+from protomotions_eval.sim.engines import batch_size
+from protomotions_eval.tasks.config import ScoreConfig
+from protomotions_eval.tasks.tracking import build_evaluator
 
 _EPISODES_PER_ENV = 2
 _PHYSICS_SAMPLES = 40

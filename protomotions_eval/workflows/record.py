@@ -27,10 +27,11 @@ from protomotions_eval.model.motions import Motions
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.reporting.terminal import progress_bar
 from protomotions_eval.tasks import protocol
+from protomotions_eval.tasks.config import ScoreConfig
 from protomotions_eval.tasks.policy import ChunkPolicy
 from protomotions_eval.tasks.runner import Episode
 from protomotions_eval.tasks.task import Task
-from protomotions_eval.tasks.tracking import ScoreConfig, build_evaluator
+from protomotions_eval.tasks.tracking import build_evaluator
 from protomotions_eval.utils.config import read_yaml
 from protomotions_eval.workflows.task import score_task
 

@@ -13,8 +13,9 @@ from motion_lib.errors import InputError, error_context
 from motion_lib.library import MotionLib
 from motion_lib.paths import user_path
 from protomotions_eval.integrations.loading import load_policy
+from protomotions_eval.model.config import MotionsConfig
 from protomotions_eval.model.contract import Contract
-from protomotions_eval.model.motions import Motions, MotionsConfig, as_library, is_in_memory, load_motions
+from protomotions_eval.model.motions import Motions, as_library, is_in_memory, load_motions
 from protomotions_eval.model.robot import Robot
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.rendering.video import check_video_replaceable
@@ -24,7 +25,7 @@ from protomotions_eval.results.media import add_media, check_media, read_media
 from protomotions_eval.results.provenance import Provenance, differences
 from protomotions_eval.results.stored import StoredResult, load_result, load_summary
 from protomotions_eval.sim import SimConfig
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.tasks.config import ScoreConfig
 from protomotions_eval.utils.files import is_url, prepare_folder, result_lock, staging_folder
 from protomotions_eval.utils.ownership import check_replaceable
 from protomotions_eval.workflows.trajectories import Row, play_again

@@ -20,7 +20,8 @@ from protomotions_eval.policies.policy import Policy
 from protomotions_eval.reporting.publishing import claim_folder, publish
 from protomotions_eval.reporting.terminal import progress_bar
 from protomotions_eval.results.result import Result
-from protomotions_eval.tasks.tracking import ScoreConfig, TrackingConfig, build_evaluator
+from protomotions_eval.tasks.config import ScoreConfig, TrackingConfig
+from protomotions_eval.tasks.tracking import build_evaluator
 
 
 def score(
@@ -63,7 +64,8 @@ def _filming(
     if not videos:
         return None
     from protomotions_eval.rendering.looks import mesh_folder
-    from protomotions_eval.workflows.videos import MAX_VIDEOS, add_videos
+    from protomotions_eval.workflows.config import MAX_VIDEOS
+    from protomotions_eval.workflows.videos import add_videos
 
     if out is None or not 0 < videos <= MAX_VIDEOS:
         raise InputError(f"videos needs a folder (out) and a number from 0 to {MAX_VIDEOS:,}")

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import Field
-
 from motion_lib.errors import InputError, error_context
 from motion_lib.paths import user_path
 from protomotions_eval.integrations.lerobot.policy import load_lerobot
@@ -23,8 +21,8 @@ from protomotions_eval.policies.loading import load_policy_file
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.runtime.kernels import open_device
 from protomotions_eval.tasks.policy import ChunkPolicy
-from protomotions_eval.utils.config import Config
 from protomotions_eval.utils.files import is_url
+from protomotions_eval.workflows.config import ServeConfig
 
 try:
     import uvicorn
@@ -38,25 +36,6 @@ except ImportError as error:
 _MIN_TOKEN_LENGTH = 16
 _MAX_SESSION_LENGTH = 64
 _KEEP_ALIVE = 75  # s
-
-
-class ServeConfig(Config):
-    host: str = Field("127.0.0.1", min_length=1)
-    """The address to listen on. Any but a loopback address needs a token in `$PROTOMOTIONS_EVAL_TOKEN`."""
-    port: int = Field(8443, ge=0, lt=2**16)
-    """The port to listen on. 0 picks a free one."""
-    device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
-    """The device that runs the policy: cpu, cuda or cuda:N. The default is the GPU if there is one."""
-    contract: Path | None = None
-    """A tracker's contract, as for `score`: a file, a run's folder or a built-in name."""
-    robot: Path | None = None
-    """A tracker's robot, as for `score`. The default is the G1."""
-    max_request_mib: int = Field(64, ge=1, le=4096)
-    """The largest request that is accepted, in MiB."""
-    tls_cert_file: Path | None = None
-    """A TLS certificate in PEM format. With one, the server uses HTTPS."""
-    tls_key_file: Path | None = None
-    """The certificate's private key. By default it is read from the certificate's file."""
 
 
 class PolicyServer:

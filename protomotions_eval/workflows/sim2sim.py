@@ -21,8 +21,9 @@ from protomotions_eval.reporting.publishing import check_folder, publish_togethe
 from protomotions_eval.reporting.terminal import cap_note, console, count_and_list, interval_text, progress_bar
 from protomotions_eval.results.result import Episodes, Result
 from protomotions_eval.results.stored import as_csv
-from protomotions_eval.sim import SimConfig, choose_device, isaaclab
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.sim import SimConfig, isaaclab
+from protomotions_eval.sim.engines import choose_device
+from protomotions_eval.tasks.config import ScoreConfig
 from protomotions_eval.utils.files import prepare_folder
 from protomotions_eval.utils.ownership import check_replaceable, refuse_inputs
 from protomotions_eval.workflows.score import Scorer

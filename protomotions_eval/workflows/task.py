@@ -23,8 +23,8 @@ from protomotions_eval.reporting.publishing import claim_folder, publish
 from protomotions_eval.reporting.terminal import progress_bar
 from protomotions_eval.results.result import Result
 from protomotions_eval.runtime.state import makes_state
-from protomotions_eval.sim import batch_size, choose_device
-from protomotions_eval.tasks.config import DEFAULT_IMAGE_SIZE, TaskConfig
+from protomotions_eval.sim.engines import batch_size, choose_device
+from protomotions_eval.tasks.config import DEFAULT_IMAGE_SIZE, TaskConfig, TaskTrial
 from protomotions_eval.tasks.decoder import load_decoder
 from protomotions_eval.tasks.env import APPROACH, DISTANCE, FALL, GOAL_METRICS, TaskEnv
 from protomotions_eval.tasks.layouts import EpisodeLayouts
@@ -32,7 +32,7 @@ from protomotions_eval.tasks.media import TaskMedia
 from protomotions_eval.tasks.policy import ChunkPolicy
 from protomotions_eval.tasks.protocol import FPS
 from protomotions_eval.tasks.runner import ChunkPolicyRunner, Episode
-from protomotions_eval.tasks.task import Task, TaskTrial, load_task
+from protomotions_eval.tasks.task import Task, load_task
 
 _DEFAULT_ENVS = 1024  # Fewer than for a tracker, since every env has an image and the policy's activations for it.
 _METRICS_WITHOUT_REFERENCE = ("normalized_jerk", "high_jerk", "action_delta", "torque", "power", "foot_slip")

@@ -12,7 +12,8 @@ from protomotions_eval.evaluator.recorder import Recorder
 from protomotions_eval.evaluator.rollout import Rollout
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.results.provenance import Provenance
-from protomotions_eval.tasks.tracking import TrackingConfig, build_evaluator
+from protomotions_eval.tasks.config import TrackingConfig
+from protomotions_eval.tasks.tracking import build_evaluator
 
 Columns = Mapping[str, np.ndarray]
 

@@ -19,11 +19,10 @@ from protomotions_eval.reporting.report.result import table_order
 from protomotions_eval.reporting.terminal import counting_bar
 from protomotions_eval.results.media import MediaItem, add_media, media_path
 from protomotions_eval.results.result import NON_FINITE_REASON, Result
-from protomotions_eval.sim import choose_device
-from protomotions_eval.tasks.tracking import TrackingConfig
+from protomotions_eval.sim.engines import choose_device
+from protomotions_eval.tasks.config import TrackingConfig
+from protomotions_eval.workflows.config import MAX_VIDEOS
 from protomotions_eval.workflows.trajectories import SECONDS_AFTER_FAILURE, Columns, Row, Trajectory, play_again
-
-MAX_VIDEOS = 1000
 
 _log = logging.getLogger(__name__)
 

@@ -25,8 +25,8 @@ from protomotions_eval.policies.contract_files import load_contract
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.policies.rsl_rl import RslActor
 from protomotions_eval.policies.run_params import env_of_run, trained_clip
-from protomotions_eval.sim import choose_device, choose_engine
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.sim.engines import choose_device, choose_engine
+from protomotions_eval.tasks.config import ScoreConfig
 from protomotions_eval.utils.files import exclusive
 from protomotions_eval.workflows.score import Scorer
 from protomotions_eval.workflows.scoreboard import Scoreboard, Scored

@@ -117,6 +117,19 @@ def test_help_does_not_import_torch():
     assert not {"torch", "pydantic"} & set(printed)
 
 
+def test_no_commands_help_imports_a_slow_library():
+    script = """
+import contextlib, sys, protomotions_eval.cli as cli
+for command in cli._COMMANDS:
+    with contextlib.suppress(SystemExit):
+        cli.main([command, "--help"])
+print(*sys.modules)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert {"--trim-start", "--lookahead", "--port", "--retries"} <= set(printed)
+    assert not {"torch", "numpy", "mujoco", "warp", "httpx"} & set(printed)
+
+
 @pytest.mark.parametrize(
     "words", ["score", "sweep", "task", "train", "serve", "replay", "pack", "record task", "record tracker"]
 )

@@ -7,7 +7,7 @@ import torch
 
 import protomotions_eval as pe
 from agents.config import DEFAULT_VARIATIONS
-from protomotions_eval.sim import make_simulator
+from protomotions_eval.sim.engines import make_simulator
 from protomotions_eval.sim.simulator import DELAY, PHYSICS, Variability
 from tests.support.helpers import (
     CONTRACT,

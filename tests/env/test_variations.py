@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import protomotions_eval as pe
-from protomotions_eval.sim import make_simulator
+from protomotions_eval.sim.engines import make_simulator
 from protomotions_eval.sim.simulator import Variability
 from tests.support.helpers import CONTRACT, STANDING, array, swaying
 

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import protomotions_eval as pe
 from protomotions_eval.integrations.rsl_rl import ActorCopy, Sampling
-from protomotions_eval.sim import choose_device
+from protomotions_eval.sim.engines import choose_device
 from tests.support.helpers import rows, swaying
 from tests.support.policy_writers import CONTRACT, mjlab_env, save_yaml
 

@@ -1,8 +1,6 @@
 """Defects, and how `inspect` and scores show them."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -118,11 +116,3 @@ def test_names_cannot_steer_the_terminal_or_forge_a_line(tmp_path, capsys, caplo
     out, err = capsys.readouterr()
     assert "\x1b" not in out + err + "".join(caplog.messages)
     assert "\na\\x1b[2J\\nb.npz " in out
-
-
-@pytest.mark.slow
-def test_help_imports_neither_numpy_nor_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "protomotions_eval", "inspect", "--help"]
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--trim-start" in finished.stdout
-    assert not {"numpy", "torch"} & set(finished.stderr.split())

@@ -10,7 +10,7 @@ import warp as wp
 import protomotions_eval as pe
 from protomotions_eval.runtime.compiling import compile_together, variants_of
 from protomotions_eval.runtime.kernels import open_device
-from protomotions_eval.sim import make_simulator
+from protomotions_eval.sim.engines import make_simulator
 
 
 @wp.kernel(module="unique", enable_backward=False)

@@ -9,7 +9,7 @@ import torch
 
 import protomotions_eval as pe
 from protomotions_eval.cli import main
-from protomotions_eval.sim import make_simulator
+from protomotions_eval.sim.engines import make_simulator
 from protomotions_eval.sim.simulator import DELAY, PHYSICS, Variability
 from tests.support import training
 from tests.support.helpers import CONTRACT, STANDING, array, mlp_policy, swaying

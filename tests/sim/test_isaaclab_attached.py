@@ -8,7 +8,7 @@ import torch
 import warp as wp
 
 import protomotions_eval as pe
-from protomotions_eval.sim import make_simulator
+from protomotions_eval.sim.engines import make_simulator
 from tests.support.helpers import CONTRACT, STANDING, mlp_policy, press_ctrl_c, swaying
 from tests.support.isaaclab_scenes import isaac_order
 from tests.support.robots import G1_FILE, write_robot

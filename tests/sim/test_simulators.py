@@ -10,7 +10,7 @@ import torch
 
 import protomotions_eval as pe
 from protomotions_eval.model.state import CONSTRAINT_OVERFLOW, CONTACT_OVERFLOW, NON_FINITE
-from protomotions_eval.sim import make_simulator
+from protomotions_eval.sim.engines import make_simulator
 from tests.support.helpers import STANDING, array, mlp_policy, swaying
 
 

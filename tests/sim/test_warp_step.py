@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import protomotions_eval as pe
-from protomotions_eval.sim import make_simulator, warp, warp_step
+from protomotions_eval.sim import warp, warp_step
+from protomotions_eval.sim.engines import make_simulator
 from tests.support.helpers import STANDING
 
 WORLDS = 4096 if torch.cuda.is_available() else 6

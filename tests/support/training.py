@@ -7,7 +7,7 @@ import protomotions_eval as pe
 from agents.config import TrainConfig
 from agents.trainer import Trainer
 from protomotions_eval.runtime.state import prefixed
-from protomotions_eval.sim import choose_device
+from protomotions_eval.sim.engines import choose_device
 from tests.support.helpers import mixed_clips
 
 LIBRARY = pe.MotionLib(mixed_clips(5), 50.0)

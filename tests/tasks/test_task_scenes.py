@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import protomotions_eval as pe
 from protomotions_eval.runtime.kernels import floats, open_device
 from protomotions_eval.tasks.camera import Camera, brightness, head_model
+from protomotions_eval.tasks.config import TaskMode, TaskTrial
 from protomotions_eval.tasks.layouts import EpisodeLayouts
-from protomotions_eval.tasks.task import Stage, TaskMode, TaskTrial, load_task
+from protomotions_eval.tasks.task import Stage, load_task
 from protomotions_eval.workflows.task import TaskConfig, TaskScorer, score_task
 from tests.support.helpers import posed
 from tests.support.task_helpers import START, standing

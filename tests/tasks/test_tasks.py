@@ -17,10 +17,10 @@ from protomotions_eval.results.media import read_media
 from protomotions_eval.results.stored import load_result
 from protomotions_eval.tasks import protocol
 from protomotions_eval.tasks.camera import physics_model
-from protomotions_eval.tasks.config import TaskConfig
+from protomotions_eval.tasks.config import TaskConfig, TaskMode, TaskTrial
 from protomotions_eval.tasks.navigate import NAVIGATE
 from protomotions_eval.tasks.policy import ChunkPolicy
-from protomotions_eval.tasks.task import Stage, TaskMode, TaskTrial, load_task
+from protomotions_eval.tasks.task import Stage, load_task
 from protomotions_eval.tasks.touch import TOUCH
 from protomotions_eval.workflows.task import TaskScorer, score_task
 from tests.support.helpers import posed, rows, swaying

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from motion_lib.errors import InputError
 from motion_lib.yaml_files import MAX_DEPTH, load_yaml
 from protomotions_eval.cli.settings import overrides
-from protomotions_eval.tasks.tracking import ScoreConfig
+from protomotions_eval.tasks.config import ScoreConfig
 from protomotions_eval.utils.config import read_yaml
-from protomotions_eval.workflows.sweep.trackers import SweepConfig
+from protomotions_eval.workflows.config import SweepConfig
 
 NAMES = ["010", "07_12", "1.10", "1e3", "1.0e+3", "no", "on", "True", "12:30", "2024-01-05", "2024-13-01", "0x1F"]
 NAMES += ["0x_", "+1", ".inf", "="]

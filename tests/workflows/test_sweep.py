@@ -20,11 +20,11 @@ from protomotions_eval.cli import main
 from protomotions_eval.results.media import read_media
 from protomotions_eval.results.stored import load_summary
 from protomotions_eval.tasks import tracking
+from protomotions_eval.workflows.config import SweepConfig, SweepKeys
 from protomotions_eval.workflows.sweep import driver, trackers
-from protomotions_eval.workflows.sweep.config import SweepKeys, find_checkpoints
+from protomotions_eval.workflows.sweep.checkpoints import find_checkpoints
 from protomotions_eval.workflows.sweep.driver import Success, SweepResult, run_sweep
 from protomotions_eval.workflows.sweep.pool import Call, WorkerPool
-from protomotions_eval.workflows.sweep.trackers import SweepConfig
 from protomotions_eval.workflows.sweep.worker import Failure, Machine
 from tests.support.helpers import CONTRACT, mixed_clips
 from tests.support.sweep_helpers import (

@@ -7,7 +7,7 @@ import torch
 import warp as wp
 
 from motion_lib.errors import InputError
-from protomotions_eval.sim.simulator import Room
+from protomotions_eval.sim import Room
 from protomotions_eval.sim.warp_step import report_faults
 
 

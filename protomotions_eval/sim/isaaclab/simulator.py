@@ -10,8 +10,9 @@ import torch
 from motion_lib.skeleton import ROOT_QPOS, ROOT_QVEL
 from protomotions_eval.runtime.graph import outside_graph
 from protomotions_eval.runtime.kernels import floats
+from protomotions_eval.sim import Room
 from protomotions_eval.sim.isaaclab.backends import backend_of
-from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Room, Simulator
+from protomotions_eval.sim.simulator import COM_X, COM_Z, FRICTION, MASS, MOTOR_STRENGTH, PAYLOAD, Simulator
 
 _XYZW, _WXYZ = [4, 5, 6, 3], [6, 3, 4, 5]  # These columns of a pose convert its quaternion to each order.
 _NO_CONTACT_HEIGHT = 100.0  # m

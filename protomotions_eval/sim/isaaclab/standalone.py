@@ -23,9 +23,9 @@ from isaaclab_newton.physics import MJWarpSolverCfg, NewtonCfg
 from isaaclab_physx.physics import PhysxCfg
 
 from motion_lib.errors import InputError
+from protomotions_eval.sim import Room
 from protomotions_eval.sim.isaaclab import usd
 from protomotions_eval.sim.isaaclab.simulator import IsaacLabSimulator, Properties, Robots
-from protomotions_eval.sim.simulator import Room
 from protomotions_eval.sim.warp import SPARE_WORLDS
 
 # In metres. Newton's worlds are separate, so all are at the origin, where float32 is finest. PhysX has one world.

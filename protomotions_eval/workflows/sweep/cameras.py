@@ -10,14 +10,15 @@ from motion_lib.errors import InputError
 from protomotions_eval.evaluator.jobs import MAX_JOBS
 from protomotions_eval.integrations.loading import load_chunk_policy
 from protomotions_eval.results.result import Result
-from protomotions_eval.sim import choose_device
-from protomotions_eval.tasks.config import TaskConfig
+from protomotions_eval.sim.engines import choose_device
+from protomotions_eval.tasks.config import TaskConfig, TaskMode, TaskTrial
 from protomotions_eval.tasks.policy import ChunkPolicy
 from protomotions_eval.tasks.protocol import FPS
-from protomotions_eval.tasks.task import TaskMode, TaskTrial, load_task
+from protomotions_eval.tasks.task import load_task
 from protomotions_eval.utils.config import CommaSeparated
 from protomotions_eval.utils.files import is_url
-from protomotions_eval.workflows.sweep.config import SweepKeys, find_checkpoints, locate, locate_contract
+from protomotions_eval.workflows.config import SweepKeys
+from protomotions_eval.workflows.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.workflows.sweep.folder import SweepFolder
 from protomotions_eval.workflows.sweep.target import Identity, Inputs, SweepTarget, contract_digest
 from protomotions_eval.workflows.task import TaskScorer

@@ -19,11 +19,11 @@ from protomotions_eval.reporting.publishing import check_folder
 from protomotions_eval.reporting.report import write_sweep_report
 from protomotions_eval.reporting.terminal import cap_note, console, interval_text
 from protomotions_eval.utils.config import read_yaml
-from protomotions_eval.workflows.sweep.config import MAX_RUNS
+from protomotions_eval.workflows.config import MAX_RUNS, SweepConfig
 from protomotions_eval.workflows.sweep.folder import Run, SweepFolder, locked
 from protomotions_eval.workflows.sweep.pool import Call, ProcessWorker, WorkerPool
 from protomotions_eval.workflows.sweep.target import Identity, SweepTarget
-from protomotions_eval.workflows.sweep.trackers import SweepConfig, Trackers
+from protomotions_eval.workflows.sweep.trackers import Trackers
 from protomotions_eval.workflows.sweep.worker import Failure
 
 

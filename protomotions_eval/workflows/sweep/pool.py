@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from motion_lib.errors import InputError
-from protomotions_eval.workflows.sweep.config import SweepKeys
+from protomotions_eval.workflows.config import SweepKeys
 from protomotions_eval.workflows.sweep.target import Inputs, SweepTarget
 from protomotions_eval.workflows.sweep.worker import Failure, Machine, Worker
 

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
-
-from pydantic import Field
+from typing import Any, NamedTuple
 
 from motion_lib.clip import Clip
 from motion_lib.errors import InputError, error_context
@@ -14,31 +12,17 @@ from motion_lib.packed import open_packed
 from protomotions_eval.env.robot_env import check_contract
 from protomotions_eval.evaluator.config import Trial
 from protomotions_eval.integrations.loading import load_policy
-from protomotions_eval.model.conditions import Mode
-from protomotions_eval.model.motions import MotionsConfig, as_library, load_motions
+from protomotions_eval.model.config import MotionsConfig
+from protomotions_eval.model.motions import as_library, load_motions
 from protomotions_eval.policies.policy import Policy
 from protomotions_eval.rendering.looks import mesh_folder
 from protomotions_eval.results.result import Result
-from protomotions_eval.tasks.tracking import TrackingConfig
-from protomotions_eval.utils.config import CommaSeparated
+from protomotions_eval.workflows.config import SweepConfig
 from protomotions_eval.workflows.score import Scorer
-from protomotions_eval.workflows.sweep.config import SweepKeys, find_checkpoints, locate, locate_contract
+from protomotions_eval.workflows.sweep.checkpoints import find_checkpoints, locate, locate_contract
 from protomotions_eval.workflows.sweep.folder import SweepFolder
 from protomotions_eval.workflows.sweep.target import Identity, Inputs, SweepTarget, contract_digest, digest_of
-from protomotions_eval.workflows.videos import MAX_VIDEOS, add_videos
-
-
-class SweepConfig(SweepKeys, TrackingConfig):
-    """Every key of `sweep`: the same in YAML, on the command line and in Python."""
-
-    modes: Annotated[tuple[Mode, ...] | None, CommaSeparated] = Field(None, min_length=1)
-    """The modes to score in: `nominal`, `base_test`, `execution`, YAML files, or a task's modes. None: only `mode`."""
-    contracts: dict[str, Path] = Field(default_factory=dict)
-    """Contracts by label or pattern of labels. The first match counts, and other checkpoints get `contract`."""
-    videos: int = Field(0, ge=0, le=MAX_VIDEOS)
-    """How many failures, and how many successes, of each new run are replayed as videos."""
-    meshes: Path | None = None
-    """A folder of Unitree's STL files for the G1 in the videos. None: primitive shapes."""
+from protomotions_eval.workflows.videos import add_videos
 
 
 class _Packed(NamedTuple):

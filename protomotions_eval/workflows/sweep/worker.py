@@ -15,7 +15,7 @@ import mujoco
 from motion_lib.errors import InputError
 from protomotions_eval.results import media
 from protomotions_eval.results.result import Result
-from protomotions_eval.sim import batch_size, choose_device, choose_engine
+from protomotions_eval.sim.engines import batch_size, choose_device, choose_engine
 from protomotions_eval.utils.exits import shortage_behind
 from protomotions_eval.workflows.sweep.target import Identity, Inputs, SweepTarget, TrialScorer
 

@@ -1,4 +1,4 @@
-// The long table, from the data that table.py wrote. Only one page of rows is ever in the document, and texts enter it
+// The long table, from the data that page.py wrote. Only one page of rows is ever in the document, and texts enter it
 // as text nodes alone.
 "use strict";
 
