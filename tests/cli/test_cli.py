@@ -123,11 +123,11 @@ import contextlib, sys, protomotions_eval.cli as cli
 for command in cli._COMMANDS:
     with contextlib.suppress(SystemExit):
         cli.main([command, "--help"])
-print(*sys.modules)
+print(*sys.modules, file=sys.stderr)
 """
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert {"--trim-start", "--lookahead", "--port", "--retries"} <= set(printed)
-    assert not {"torch", "numpy", "mujoco", "warp", "httpx"} & set(printed)
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert {"--trim-start", "--lookahead", "--port", "--retries"} <= set(finished.stdout.split())
+    assert {"pydantic", "torch", "numpy", "mujoco", "warp", "httpx"} & set(finished.stderr.split()) == {"pydantic"}
 
 
 @pytest.mark.parametrize(

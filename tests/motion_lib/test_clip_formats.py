@@ -237,7 +237,7 @@ def test_the_real_holosoma_clip_is_read_and_the_real_kimodo_npz_is_refused(data)
 
 @pytest.mark.slow
 def test_wbc_on_twist2_clips_matches_the_reference_and_only_glitches_fail(data):
-    result = score_against(data, "wbc", data / "wbc/policy.onnx", data / "twist2", sim="mujoco", trim_start=0)
+    result = score_against(data, "wbc", data / "wbc/policy.onnx", data / "twist2", sim="mujoco")
     assert [clip.name[-3:] for clip in result.failed_clips] == ["004", "009", "010"]
     assert all("teleport" in dict(clip.defects) for clip in result.failed_clips)
     failed = [clip.source for clip in result.failed_clips]
