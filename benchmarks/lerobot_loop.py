@@ -54,9 +54,9 @@ def demonstrate(arguments: argparse.Namespace) -> tuple[Frames, Result]:
         seen = np.full(len(starts), episode.job), episode.qpos[starts], episode.states[starts]
         columns.append((*seen, episode.actions[steps.clip(max=last)], steps > last))
     jobs, qpos, states, chunks, is_pad = map(np.concatenate, zip(*columns, strict=True))
-    pilot, device = episodes[0].pilot, episodes[0].pilot.camera.device
+    runner, device = episodes[0].runner, episodes[0].runner.camera.device
     with shared_stream(device):
-        images = pilot.camera.draw(floats(qpos, device), pilot.staging.scenery.rows(ints(jobs, device)))
+        images = runner.camera.draw(floats(qpos, device), runner.layouts.scenes.rows(ints(jobs, device)))
     rest = (torch.from_numpy(column).to(device) for column in (states, chunks, is_pad))
     return Frames(images.permute(0, 3, 1, 2), *rest), result
 

@@ -17,8 +17,8 @@ PARTS = {
     "Ours: ordering the rows": ["_make_keys", "_rank", "_move_jacobian"],
     "Ours: the policy and other torch work": ["gemm", "at::native", "cublas", "cutlass"],
     "Ours: observations, metrics, verdicts and resets": [
-        *("pose_reference", "look_up", "_observe", "_extend", "_measure", "judge", "cue", "_sample", "push"),
-        *("vary_start", "_set_targets", "_check_done", "_quarantine", "report_faults"),
+        *("pose_reference", "look_up", "_observe", "_extend", "_measure", "score_step", "assign_jobs", "_sample"),
+        *("push", "_apply_starts", "vary_start", "_set_targets", "_check_done", "_quarantine", "report_faults"),
     ],
 }
 REST = "Engine: kinematics, dynamics and integration"

@@ -24,11 +24,13 @@ class Watching(ChunkPolicy):
     privileged = repeatable = True
 
     def __init__(self, expert: ChunkPolicy) -> None:
-        self._expert = expert
+        self._expert, self.seconds = expert, 0.0
 
     def predict(self, sight: Sight) -> torch.Tensor:
+        started = time.perf_counter()
         chunk = self._expert.predict(sight)
         chunk[..., 37] += (sight.images.sum(dim=(1, 2, 3)).cpu()[:, None] % 1000) * 1e-5
+        self.seconds += time.perf_counter() - started
         return chunk
 
 
@@ -38,12 +40,11 @@ def speed(task: str, num_envs: int, image_size: int) -> str:
 
     def mark(now: Progress) -> None:
         if now.episodes - now.episodes_ended >= num_envs:
-            marks.append((time.perf_counter() - pilot.seconds, now.scored_steps))
+            marks.append((time.perf_counter() - policy.seconds, now.scored_steps))
 
     config = TaskConfig(task=task, episodes=4 * num_envs, num_envs=num_envs, image_size=(image_size, image_size))
     scorer = TaskScorer(config, on_progress=mark)
     policy = Watching(scorer.load("expert"))
-    pilot = scorer.evaluator(policy).pilot
     for _ in range(2):
         marks.clear()
         effort = scorer.score(policy).effort
