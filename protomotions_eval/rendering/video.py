@@ -32,8 +32,8 @@ def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> N
     ):
         file.metadata["comment"] = _COMMENT
         stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "21", "preset": "veryfast"})
-        stream.height, stream.width, stream.pix_fmt = *first.shape[:2], "yuv420p"
-        stream.codec_context.colorspace = _SMPTE170M
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt, codec.colorspace = *first.shape[:2], "yuv420p", _SMPTE170M
         for image in chain([first], images):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
         file.mux(stream.encode())

@@ -25,7 +25,11 @@ def test_a_video_has_the_frames_the_rate_and_the_format_that_browsers_play(tmp_p
     assert decoded(path).mean(axis=(1, 2)) == pytest.approx(np.array(colours), abs=4)
     with av.open(str(path)) as file:
         (stream,) = file.streams
-        assert (stream.codec_context.name, stream.pix_fmt, file.duration) == ("h264", "yuv420p", round(12e6 / fps))
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt, file.duration) == (
+            "h264",
+            "yuv420p",
+            round(12e6 / fps),
+        )
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
 
 
