@@ -162,7 +162,8 @@ WITH_KIT = """
 import atexit, contextlib, json, os, signal, sys, types
 import protomotions_eval as pe
 from protomotions_eval import cli
-from protomotions_eval.sim import isaaclab, make_simulator
+from protomotions_eval.sim import isaaclab
+from protomotions_eval.sim.engines import make_simulator
 
 @contextlib.contextmanager
 def launch_simulation(config, arguments=None):
