@@ -80,3 +80,20 @@ def test_scoring_on_such_an_env_imports_no_simulator(tmp_path):
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "['wild'] fail" in finished.stdout and "protomotions_eval.evaluator.rollout" in finished.stderr
     assert not [name for name in ("protomotions_eval.sim", "mujoco_warp", "env.tracking") if name in finished.stderr]
+
+
+OWN_AGENT = """
+import runpy, types, protomotions_eval as pe
+ex = runpy.run_path("examples/own_env.py"); env = ex["CircleEnv"](8)
+policy = pe.Policy(ex["PdController"](), pe.Contract(observations=["position_error"]))
+agent = types.SimpleNamespace(env=env, policy=policy, policy_context=pe.PolicyContext(policy, env.episode_keys))
+config = pe.EvaluatorConfig(criteria=[{"name": "on-track", "limits": {"distance": 0.2}}])
+print([clip.name for clip in pe.MimicEvaluator(agent, None, config).evaluate().failed_clips])
+"""
+
+
+@pytest.mark.slow
+def test_an_agent_of_the_users_runs_on_their_env_in_a_new_process():
+    root = Path(__file__).parents[1]
+    finished = subprocess.run([sys.executable, "-c", OWN_AGENT], cwd=root, capture_output=True, text=True)
+    assert finished.stdout == "['wild']\n", finished.stderr

@@ -24,7 +24,6 @@ from protomotions_eval.evaluator.scheduler import Progress, Scheduler
 from protomotions_eval.policies.policy import Policy, PolicyContext
 from protomotions_eval.results.result import Effort, Result
 from protomotions_eval.runtime.graph import shared_stream
-from protomotions_eval.runtime.kernels import open_device
 from protomotions_eval.runtime.rowwise import fixed_arithmetic
 from protomotions_eval.runtime.state import makes_state
 from protomotions_eval.utils.interrupts import ctrl_c_held
@@ -47,7 +46,6 @@ class FrozenAgent:
     """An agent that does not learn, for scoring a policy on an env."""
 
     def __init__(self, policy: Policy, env: EvalEnv) -> None:
-        open_device(str(env.device))  # An env of the user's has not started Warp.
         self.env, self.policy = env, policy.to(env.device)
         self.policy_context = PolicyContext(policy, env.episode_keys)
 

@@ -9,7 +9,7 @@ import warp as wp
 from torch import nn
 
 from protomotions_eval.model.contract import Contract
-from protomotions_eval.runtime.kernels import bind
+from protomotions_eval.runtime.kernels import bind, open_device
 from protomotions_eval.runtime.rowwise import RowwiseCall
 from protomotions_eval.runtime.state import State, Stateful, makes_state
 
@@ -91,12 +91,13 @@ class ContextModule(nn.Module):
 class PolicyContext(Stateful):
     """Holds a policy's memory and per-episode noise for every env, as `values` [envs, context_size].
 
-    `episode_keys` [envs] is the motion manager's tensor of random keys, from which each episode's noise is drawn.
+    `episode_keys` [envs] is the env's tensor of random keys, from which each episode's noise is drawn.
     """
 
     @makes_state
     def __init__(self, policy: Policy, episode_keys: torch.Tensor) -> None:
-        envs, device = len(episode_keys), episode_keys.device
+        # Every agent has a context, and on a user's own env nothing has started Warp before it.
+        envs, device = len(episode_keys), open_device(str(episode_keys.device))
         self.values = torch.zeros(envs, policy.context_size, device=device)
         self._fresh = torch.zeros_like(self.values)
         noise = torch.zeros(envs, policy.noise_size, device=device)
